@@ -1,0 +1,214 @@
+//! A typed view of stored rows.
+
+use std::{ops::Range, sync::Arc};
+
+use crate::{DType, Error, Result, Unpacked, error::invalid, storage::Storage};
+
+/// A matrix, or a vector as one row. Cloning or slicing one copies no weights.
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    storage: Arc<Storage>,
+    offset: usize,
+    dtype: DType,
+    cols: usize,
+    rows: Rows,
+    /// Bytes from one stored row to the next.
+    row_stride: usize,
+    /// For a transposed matrix, the bytes from one column to the next.
+    col_stride: Option<usize>,
+}
+
+/// The stored rows that a tensor shows.
+#[derive(Clone, Debug)]
+enum Rows {
+    Run(Range<usize>),
+    Listed(Arc<[usize]>),
+}
+
+impl Tensor {
+    /// Views a stored array of `shape`, with every dimension but the last counted as rows.
+    pub(crate) fn stored(
+        storage: &Arc<Storage>,
+        offset: usize,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<Self> {
+        let (&cols, outer) = shape.split_last().unwrap_or((&1, &[]));
+        let overflow = || invalid!("a tensor's size overflows: {shape:?}");
+        let rows = outer.iter().try_fold(1usize, |rows, &n| rows.checked_mul(n));
+        let rows = rows.ok_or_else(overflow)?;
+        let row_stride = cols.div_ceil(dtype.block_len()).checked_mul(dtype.block_bytes());
+        let row_stride = row_stride.ok_or_else(overflow)?;
+        let end = rows.checked_mul(row_stride).and_then(|bytes| bytes.checked_add(offset));
+        let (end, len) = (end.ok_or_else(overflow)?, storage.bytes().len());
+        if end > len {
+            return Err(Error::cut_short(end, len));
+        }
+        let (storage, rows) = (storage.clone(), Rows::Run(0..rows));
+        Ok(Self { storage, offset, dtype, cols, rows, row_stride, col_stride: None })
+    }
+
+    /// A tensor of the whole rows in `bytes`.
+    pub fn from_bytes(dtype: DType, cols: usize, bytes: Vec<u8>) -> Self {
+        let row_stride = dtype.row_bytes(cols);
+        let rows = Rows::Run(0..bytes.len().checked_div(row_stride).unwrap_or(0));
+        let storage = Arc::new(Storage::Owned(bytes));
+        Self { storage, offset: 0, dtype, cols, rows, row_stride, col_stride: None }
+    }
+
+    /// An f32 tensor with rows of `cols` values.
+    pub fn from_values(cols: usize, values: &[f32]) -> Self {
+        Self::from_bytes(DType::F32, cols, bytemuck::cast_slice(values).to_vec())
+    }
+
+    /// The stored type.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The number of rows.
+    pub fn rows(&self) -> usize {
+        match &self.rows {
+            Rows::Run(run) => run.len(),
+            Rows::Listed(list) => list.len(),
+        }
+    }
+
+    /// The number of columns.
+    pub fn cols(&self) -> usize {
+        self.cols
+    }
+
+    #[inline]
+    fn start_of(&self, row: usize) -> usize {
+        self.offset + self.stored_row(row) * self.row_stride
+    }
+
+    #[inline]
+    fn stored_row(&self, row: usize) -> usize {
+        match &self.rows {
+            Rows::Run(run) => run.clone().nth(row).expect("the row is within the tensor"),
+            Rows::Listed(list) => list[row],
+        }
+    }
+
+    /// The bytes of one row of a tensor that [`Self::to_dtype`] returned.
+    #[inline]
+    pub fn row(&self, row: usize) -> &[u8] {
+        assert!(self.col_stride.is_none(), "a transposed tensor has no contiguous rows");
+        &self.storage.bytes()[self.start_of(row)..][..self.row_stride]
+    }
+
+    /// A run of rows.
+    pub fn slice(&self, rows: Range<usize>) -> Self {
+        assert!(rows.end <= self.rows());
+        match &self.rows {
+            Rows::Run(run) => Self {
+                rows: Rows::Run(run.start + rows.start..run.start + rows.end),
+                ..self.clone()
+            },
+            Rows::Listed(_) => self.select(rows),
+        }
+    }
+
+    /// The given rows, in the given order.
+    pub(crate) fn select(&self, rows: impl Iterator<Item = usize>) -> Self {
+        Self { rows: Rows::Listed(rows.map(|row| self.stored_row(row)).collect()), ..self.clone() }
+    }
+
+    /// Swaps the rows and columns of a stored float matrix.
+    pub(crate) fn transposed(&self) -> Self {
+        Self {
+            cols: self.rows(),
+            rows: Rows::Run(0..self.cols),
+            row_stride: self.dtype.block_bytes(),
+            col_stride: Some(self.row_stride),
+            ..self.clone()
+        }
+    }
+
+    /// Views a stored float vector as a column, so that it splits as its matrix does.
+    pub(crate) fn as_column(&self) -> Self {
+        let rows = Rows::Run(0..self.rows() * self.cols);
+        Self { cols: 1, rows, row_stride: self.dtype.block_bytes(), ..self.clone() }
+    }
+
+    /// The same rows, contiguous and in `dtype`, which is the tensor's own or a writable one.
+    /// They are copied only if they must be.
+    pub fn to_dtype(&self, dtype: DType) -> Self {
+        if let Some(col_stride) = self.col_stride {
+            return match self.dtype.block_bytes() {
+                2 => self.gather::<2>(col_stride).to_dtype(dtype),
+                _ => self.gather::<4>(col_stride).to_dtype(dtype),
+            };
+        }
+        if dtype == self.dtype {
+            return self.clone();
+        }
+        let mut bytes = vec![0; self.rows() * dtype.row_bytes(self.cols)];
+        let (mut values, mut scratch) = (vec![0.0; self.cols], Unpacked::default());
+        for (row, out) in bytes.chunks_exact_mut(dtype.row_bytes(self.cols)).enumerate() {
+            self.dtype.decode(self.row(row), &mut values, &mut scratch);
+            dtype.encode(&values, out);
+        }
+        Self::from_bytes(dtype, self.cols, bytes)
+    }
+
+    /// Copies a transposed matrix into rows, a few at a time so that each line is fetched once.
+    fn gather<const SIZE: usize>(&self, col_stride: usize) -> Self {
+        const BAND: usize = 16;
+        let mut out = vec![[0; SIZE]; self.rows() * self.cols];
+        let stored = self.storage.bytes();
+        for (band, out) in out.chunks_mut(BAND * self.cols).enumerate() {
+            let rows = band * BAND..band * BAND + out.len() / self.cols;
+            let starts: Vec<usize> = rows.map(|row| self.start_of(row)).collect();
+            for col in 0..self.cols {
+                for (row, start) in starts.iter().enumerate() {
+                    let value = &stored[start + col * col_stride..][..SIZE];
+                    out[row * self.cols + col].copy_from_slice(value);
+                }
+            }
+        }
+        Self::from_bytes(self.dtype, self.cols, out.into_flattened())
+    }
+
+    /// Decodes one row as it would be after a conversion to `dtype`. `encoded` is scratch space
+    /// for that; with room for a row in it and in `scratch`, nothing is allocated.
+    pub fn read_row_as(
+        &self,
+        row: usize,
+        dtype: DType,
+        out: &mut [f32],
+        (encoded, scratch): (&mut Vec<u8>, &mut Unpacked),
+    ) {
+        self.dtype.decode(self.row(row), out, scratch);
+        if dtype != self.dtype {
+            encoded.resize(dtype.row_bytes(self.cols), 0);
+            dtype.encode(out, encoded);
+            dtype.decode(encoded, out, scratch);
+        }
+    }
+
+    /// Every value, row after row.
+    pub fn to_values(&self) -> Vec<f32> {
+        let (rows, mut scratch) = (self.to_dtype(self.dtype), Unpacked::default());
+        let mut values = vec![0.0; self.rows() * self.cols];
+        for (row, out) in values.chunks_exact_mut(self.cols.max(1)).enumerate() {
+            self.dtype.decode(rows.row(row), out, &mut scratch);
+        }
+        values
+    }
+
+    /// Stops counting a mapped tensor's pages as this process's memory, once it has been copied.
+    pub fn release(&self) {
+        let (first, last) = match &self.rows {
+            Rows::Run(run) => (run.clone().next(), run.clone().next_back()),
+            Rows::Listed(list) => (list.iter().copied().min(), list.iter().copied().max()),
+        };
+        if let (Some(first), Some(last)) = (first, last) {
+            let columns = self.col_stride.map_or(0, |stride| (self.cols - 1) * stride);
+            let end = (last + 1) * self.row_stride + columns;
+            self.storage.release(self.offset + first * self.row_stride..self.offset + end);
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! Moving lines into and out of the caches.
+#![allow(unsafe_code)]
+
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::{_MM_HINT_T0, _mm_clflush, _mm_mfence, _mm_prefetch};
+
+use crate::{Kernels, simd::Simd};
+
+/// Bytes in a cache line.
+pub const CACHE_LINE: usize = 64;
+
+/// Asks for the line at `address`, which need not be valid.
+#[inline(always)]
+pub(crate) fn prefetch_line(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is a hint, and never faults.
+    unsafe {
+        _mm_prefetch::<_MM_HINT_T0>(address.cast())
+    };
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Starts bringing `bytes` into this core's cache.
+#[inline]
+pub fn prefetch(bytes: &[u8]) {
+    bytes.chunks(CACHE_LINE).for_each(|line| prefetch_line(line.as_ptr()));
+}
+
+/// Evicts `bytes` from every cache. Returns false on a CPU where that is not implemented.
+pub fn flush(bytes: &[u8]) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has these instructions, and each address is within `bytes`.
+    unsafe {
+        bytes.chunks(CACHE_LINE).for_each(|line| _mm_clflush(line.as_ptr()));
+        _mm_mfence();
+    };
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = bytes;
+    cfg!(target_arch = "x86_64")
+}
+
+impl Kernels {
+    /// Reads `bytes` as fast as this core can, to measure bandwidth. Returns a digest of them.
+    pub fn read_through(self, bytes: &[u8]) -> i32 {
+        dispatch!(self, |s| {
+            let mut digests = [s.splat_int(0); 4];
+            for lines in bytes.as_chunks::<CACHE_LINE>().0.as_chunks::<4>().0 {
+                for (digest, line) in digests.iter_mut().zip(lines) {
+                    prefetch_line(line.as_ptr().wrapping_add(4096));
+                    *digest = s.or(*digest, s.load_int(line));
+                }
+            }
+            s.largest_int(s.or(s.or(digests[0], digests[1]), s.or(digests[2], digests[3])))
+        })
+    }
+}

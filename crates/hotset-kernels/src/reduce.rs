@@ -1,0 +1,95 @@
+//! Sums, maxima and searches over a row.
+
+use crate::{
+    Kernels,
+    elementwise::weight_of,
+    simd::{LANES, Simd, first_lanes},
+};
+
+impl Kernels {
+    /// The dot product of two rows of one length.
+    pub fn dot(self, a: &[f32], b: &[f32]) -> f32 {
+        assert_eq!(a.len(), b.len());
+        dispatch!(self, |s| dot(s, a, b))
+    }
+
+    /// The largest value that is not NaN, or minus infinity.
+    pub fn largest(self, x: &[f32]) -> f32 {
+        dispatch!(self, |s| largest(s, x))
+    }
+
+    /// The index of the first largest value, or of an earlier NaN.
+    pub fn argmax(self, x: &[f32]) -> Option<usize> {
+        self.first_reaching(x, self.largest(x))
+    }
+
+    /// The index of the first value that is at least `threshold`, or is NaN.
+    pub fn first_reaching(self, x: &[f32], threshold: f32) -> Option<usize> {
+        dispatch!(self, |s| {
+            let (whole, tail) = x.as_chunks::<LANES>();
+            for (index, values) in whole.iter().enumerate() {
+                let reached = s.not_less(s.load(values), s.splat(threshold));
+                if reached != 0 {
+                    return Some(index * LANES + reached.trailing_zeros() as usize);
+                }
+            }
+            let reached = s.not_less(s.load(tail), s.splat(threshold)) & first_lanes(tail.len());
+            (reached != 0).then(|| whole.len() * LANES + reached.trailing_zeros() as usize)
+        })
+    }
+
+    /// The largest value, and the sum of `e^(x - largest)`: a log-sum-exp before its logarithm.
+    pub fn exp_sum(self, x: &[f32]) -> (f32, f32) {
+        dispatch!(self, |s| {
+            let largest = largest(s, x);
+            let (whole, tail) = x.as_chunks::<LANES>();
+            let mut sums = s.zero();
+            for values in whole {
+                sums = s.add(sums, weight_of(s, s.sub(s.load(values), s.splat(largest))));
+            }
+            if !tail.is_empty() {
+                sums = s.add(sums, weight_of(s, s.sub(load_or_lowest(s, tail), s.splat(largest))));
+            }
+            (largest, s.sum(sums))
+        })
+    }
+}
+
+#[inline(always)]
+fn load_or_lowest<S: Simd>(s: S, x: &[f32]) -> S::F {
+    s.select(first_lanes(x.len()), s.load(x), s.splat(f32::NEG_INFINITY))
+}
+
+#[inline(always)]
+fn largest<S: Simd>(s: S, x: &[f32]) -> f32 {
+    let (whole, tail) = x.as_chunks::<LANES>();
+    let mut largest = s.max(load_or_lowest(s, tail), s.splat(f32::NEG_INFINITY));
+    for values in whole {
+        largest = s.max(s.load(values), largest);
+    }
+    s.largest(largest)
+}
+
+#[inline(always)]
+pub(crate) fn total<S: Simd>(s: S, x: &[f32]) -> f32 {
+    let (whole, tail) = x.as_chunks::<LANES>();
+    let mut sums = s.load(tail);
+    for values in whole {
+        sums = s.add(sums, s.load(values));
+    }
+    s.sum(sums)
+}
+
+#[inline(always)]
+pub(crate) fn dot<S: Simd>(s: S, a: &[f32], b: &[f32]) -> f32 {
+    let (a, b) = (a.as_chunks::<{ 2 * LANES }>(), b.as_chunks::<{ 2 * LANES }>());
+    let mut sums = [s.zero(); 2];
+    for (a, b) in a.0.iter().zip(b.0) {
+        sums[0] = s.fma(s.load(a), s.load(b), sums[0]);
+        sums[1] = s.fma(s.load(&a[LANES..]), s.load(&b[LANES..]), sums[1]);
+    }
+    for (a, b) in a.1.chunks(LANES).zip(b.1.chunks(LANES)) {
+        sums[0] = s.fma(s.load(a), s.load(b), sums[0]);
+    }
+    s.sum(s.add(sums[0], sums[1]))
+}

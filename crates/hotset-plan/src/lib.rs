@@ -1,0 +1,77 @@
+//! A pure function from a model, a machine and options to a [`Plan`]: which worker owns which rows,
+//! and whether they stay in its cache.
+//!
+//! ```
+//! use hotset_format::{DType, ModelSpec};
+//! use hotset_plan::{Options, Plan};
+//! use hotset_topology::Machine;
+//!
+//! let spec = ModelSpec::from_config(r#"{"model_type": "llama", "vocab_size": 32000,
+//!     "hidden_size": 288, "intermediate_size": 768, "num_hidden_layers": 6,
+//!     "num_attention_heads": 6, "tie_word_embeddings": true}"#)?;
+//! let machine = Machine::synthetic("l3:2(size=32MiB) l2:8(size=1MiB) core:1 pu:2")?;
+//! let plan = Plan::new(&spec, &|_| DType::BF16, &machine, &Options::default())?;
+//! assert_eq!(plan.workers.len(), 8);
+//! assert!(plan.cached_positions().is_some());
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+#![forbid(unsafe_code)]
+
+mod advice;
+mod cores;
+mod plan;
+mod shard;
+
+pub use advice::Placement;
+use hotset_format::Precision;
+use hotset_topology::CpuList;
+pub use plan::{Plan, Screen, Worker};
+pub use shard::{HEAD_PANEL, Sharded, layout_of};
+
+/// Above any machine's core count.
+pub const MAX_THREADS: usize = 1024;
+
+/// What the user asks of a plan.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// The logical CPUs to use; by default, the planner's choice of those allowed.
+    pub cores: Option<CpuList>,
+    /// How many workers to use; by default, one for each core chosen.
+    pub threads: Option<usize>,
+    /// The most positions that a sequence may have; by default, the model's own limit.
+    pub context: Option<usize>,
+    /// The types to convert the weights to.
+    pub precision: Precision,
+    /// Refuse unless the weights and the KV cache of a whole context fit the caches.
+    pub require_cache: bool,
+    /// Always read the whole head, as scoring must, and never plan a [`Screen`].
+    pub full_head: bool,
+}
+
+/// Why there is no plan.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A named CPU is outside the affinity mask, or does not exist.
+    #[error("CPU {cpu} is not available to this process; choose --cores from {allowed}")]
+    CoreNotAllowed {
+        /// The CPU.
+        cpu: usize,
+        /// Those that are available.
+        allowed: CpuList,
+    },
+    /// The number of workers is out of range.
+    #[error("cannot run on {0} threads; choose from 1 to {MAX_THREADS}")]
+    Threads(usize),
+    /// The context is zero, or longer than the model's.
+    #[error("a context of {asked} tokens is outside this model's range of 1 to {limit}")]
+    Context {
+        /// The context that was asked for.
+        asked: usize,
+        /// The model's.
+        limit: usize,
+    },
+    /// [`Options::require_cache`] cannot be met.
+    #[error("{0}")]
+    OverBudget(String),
+}

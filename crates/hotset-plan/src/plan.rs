@@ -1,0 +1,123 @@
+//! The plan, and what follows from it.
+
+use hotset_format::{DType, ModelSpec, Step, Weight};
+use hotset_kernels::{Blocks, Layout};
+use hotset_topology::Machine;
+
+use crate::{Error, Options, Sharded, advice, cores, shard::shard};
+
+/// A model placed on a machine.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    /// In the order of [`Sharded::bounds`].
+    pub workers: Vec<Worker>,
+    /// The model's steps, with each matrix divided among the workers.
+    pub steps: Vec<Step<Sharded, Weight>>,
+    /// The head, divided at multiples of [`crate::HEAD_PANEL`].
+    pub head: Sharded,
+    /// The type that the embedding's rows are rounded to as they are looked up.
+    pub embedding_dtype: DType,
+    /// Present where reading a low-bit copy of the head first saves enough.
+    pub screen: Option<Screen>,
+    /// Where KV heads divide evenly, the first that each worker owns, and then their number.
+    /// Attention then needs no barrier between its projections and its output.
+    pub kv_bounds: Option<Vec<usize>>,
+    /// The most positions that a sequence may have.
+    pub context: usize,
+}
+
+/// One thread's part in a plan.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Worker {
+    /// The CPU to pin it to; `None` where there are more workers than CPUs.
+    pub cpu: Option<usize>,
+    /// The bytes that it can keep in cache.
+    pub budget: u64,
+    /// The bytes of weights that it reads from, a screen counted in place of the head.
+    pub weight_bytes: u64,
+    /// Those that it reads for one token: fewer, where there are experts.
+    pub token_bytes: u64,
+    /// The bytes of KV cache that it reads for each position.
+    pub kv_bytes: u64,
+    /// Its speed relative to the others.
+    pub(crate) speed: u64,
+}
+
+/// The shape of an exact screen: a 4-bit copy of the head, and a few f32 columns that correct it
+/// and bound its error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Screen {
+    /// The directions of the hidden state that are corrected exactly.
+    pub directions: usize,
+}
+
+impl Screen {
+    /// The layout of the copy.
+    pub const LAYOUT: Layout = Layout::Blocks(Blocks::FOUR_BIT);
+
+    /// A column for each direction, and two for the bound.
+    pub fn side_columns(self) -> usize {
+        self.directions + 2
+    }
+
+    /// Bytes in the screen of `rows` rows of a head.
+    pub fn bytes(self, rows: usize, cols: usize) -> usize {
+        Self::LAYOUT.matrix_bytes(rows, cols) + Layout::F32.matrix_bytes(rows, self.side_columns())
+    }
+}
+
+/// What is being planned.
+#[derive(Clone, Copy)]
+pub(crate) struct Request<'a> {
+    pub spec: &'a ModelSpec,
+    pub stored: &'a dyn Fn(&Weight) -> DType,
+    pub machine: &'a Machine,
+    pub options: &'a Options,
+}
+
+impl Request<'_> {
+    /// The best plan, whether or not it fits.
+    pub fn plan(self) -> Result<Plan, Error> {
+        let limit = self.spec.context;
+        let context = self.options.context.unwrap_or(limit);
+        if !(1..=limit).contains(&context) {
+            return Err(Error::Context { asked: context, limit });
+        }
+        cores::choose(self, &|workers| shard(self, workers, context))
+    }
+}
+
+impl Plan {
+    /// Plans `spec` on `machine`. `stored` gives the type that each weight is stored in.
+    pub fn new(
+        spec: &ModelSpec,
+        stored: &dyn Fn(&Weight) -> DType,
+        machine: &Machine,
+        options: &Options,
+    ) -> Result<Self, Error> {
+        let request = Request { spec, stored, machine, options };
+        let plan = request.plan()?;
+        if options.require_cache && !plan.caches(plan.context) {
+            return Err(Error::OverBudget(advice::refusal(request, &plan)));
+        }
+        Ok(plan)
+    }
+
+    /// Up to which position the weights and one KV cache stay in cache; `None` if the weights
+    /// alone overflow it.
+    pub fn cached_positions(&self) -> Option<usize> {
+        self.workers.iter().try_fold(self.context, |least, worker| {
+            let spare = worker.budget.checked_sub(worker.weight_bytes)?;
+            Some(spare.checked_div(worker.kv_bytes).map_or(least, |own| least.min(own as usize)))
+        })
+    }
+
+    pub(crate) fn caches(&self, positions: usize) -> bool {
+        self.cached_positions().is_some_and(|cached| cached >= positions.min(self.context))
+    }
+
+    /// The sum over the workers of one of their figures.
+    pub fn total(&self, figure: impl Fn(&Worker) -> u64) -> u64 {
+        self.workers.iter().map(figure).sum()
+    }
+}

@@ -1,0 +1,263 @@
+//! Timing an engine: greedy decoding without speculation, and prompts.
+
+use std::{
+    hint::black_box,
+    sync::atomic::{AtomicBool, Ordering},
+    thread,
+    time::{Duration, Instant},
+};
+
+use hotset_kernels::{CACHE_LINE, flush};
+use hotset_topology::{
+    os::{self, DramCounter, Region},
+    probe::{median, read_bandwidth},
+};
+use rand::{RngExt, SeedableRng};
+use rand_pcg::Pcg64Mcg;
+
+use crate::{
+    Engine, Error, Generation, Phase, Result, Sequence, Settings, Speculation, pool::lock,
+};
+
+/// What to time.
+#[derive(Clone, Copy, Debug)]
+pub struct Workload {
+    /// Tokens to decode for each sequence; zero skips decoding.
+    pub tokens: usize,
+    /// Tokens in the prompt, which is timed in a run of its own; zero skips it.
+    pub prompt_tokens: usize,
+    /// Positions that each sequence already holds when decoding starts.
+    pub depth: usize,
+    /// Sequences that are decoded together.
+    pub batch: usize,
+    /// Runs to take the median of.
+    pub runs: usize,
+    /// Also decode while another thread thrashes the L3 cache, of this many bytes.
+    pub evict: Option<usize>,
+    /// Also decode with the weights flushed from the caches before each token.
+    pub cold: bool,
+}
+
+/// Rates are in tokens a second, summed over the batch.
+#[derive(Clone, Debug, Default)]
+pub struct Timings {
+    /// Decoding.
+    pub decode: Option<f64>,
+    /// The prompt.
+    pub prefill: Option<f64>,
+    /// Decoding beside a thread that evicts the L3 cache.
+    pub evicted: Option<f64>,
+    /// Decoding beside the same thread when it touches no memory, to tell the two costs apart.
+    pub crowded: Option<f64>,
+    /// Decoding from flushed caches.
+    pub cold: Option<f64>,
+    /// The median and the 99th percentile of the time for one step of decoding.
+    pub latency: Option<[Duration; 2]>,
+    /// Weights and KV cache read for one token, on average.
+    pub bytes_per_token: f64,
+    /// Bytes a second that the same cores read from a plain array of that size.
+    pub roofline: f64,
+    /// The share of the bytes read that came from DRAM, where the hardware counts them.
+    pub dram_share: Option<f64>,
+    /// The share of decoding that a worker spends in each phase.
+    pub decode_profile: Vec<(Phase, f64)>,
+    /// The same for the prompt.
+    pub prefill_profile: Vec<(Phase, f64)>,
+}
+
+struct Bench<'a> {
+    engine: &'a mut Engine,
+    work: Workload,
+    sequences: Vec<Sequence>,
+    steps: Vec<f64>,
+}
+
+impl Engine {
+    /// Times `work` on seeded random tokens.
+    pub fn bench(&mut self, work: Workload) -> Result<Timings> {
+        if work.runs == 0 || !(1..=crate::MAX_ROWS).contains(&work.batch) {
+            return Err(Error::Invalid(format!(
+                "a benchmark needs a run, and a batch of 1 to {}",
+                crate::MAX_ROWS
+            )));
+        }
+        let plan = self.plan();
+        let cpus: Vec<usize> = plan.workers.iter().filter_map(|worker| worker.cpu).collect();
+        let kv_bytes =
+            plan.total(|w| w.kv_bytes) as f64 * (work.depth as f64 + work.tokens as f64 / 2.0);
+        let step_bytes = plan.total(|w| w.token_bytes) as f64 + work.batch as f64 * kv_bytes;
+        let mut timings =
+            Timings { bytes_per_token: step_bytes / work.batch as f64, ..Timings::default() };
+
+        let sequences = (0..work.batch).map(|_| self.sequence()).collect::<Result<_>>()?;
+        let mut bench = Bench { engine: self, work, sequences, steps: Vec::new() };
+        if work.prompt_tokens > 0 {
+            bench.prefill()?;
+            timings.prefill = Some(bench.median_of(Bench::prefill)?);
+            timings.prefill_profile = bench.profile(Bench::prefill)?;
+        }
+        if work.tokens > 0 {
+            bench.time_decoding(&mut timings, &cpus)?;
+        }
+
+        let kernels = self.model.kernels;
+        let cpus = if cpus.is_empty() { os::allowed_cpus().unwrap_or(vec![0]) } else { cpus };
+        const LARGEST_PROBE: f64 = 1e9;
+        let (bytes, time) = (step_bytes.min(LARGEST_PROBE) as usize, Duration::from_millis(60));
+        timings.roofline = read_bandwidth(&cpus, bytes, time, |bytes| kernels.read_through(bytes))?;
+        Ok(timings)
+    }
+}
+
+/// The time that workers pinned to `cpus` take to meet once.
+pub fn measure_barrier(cpus: &[usize]) -> Result<Duration> {
+    let pool = crate::pool::Pool::shared(&cpus.iter().copied().map(Some).collect::<Vec<_>>())?;
+    const MEETINGS: u32 = 2000;
+    let time = |_| {
+        let start = Instant::now();
+        lock(&pool).run(&mut vec![(); cpus.len()], 1, |seat, ()| {
+            (0..MEETINGS).for_each(|_| seat.barrier(|| false))
+        });
+        start.elapsed().as_secs_f64()
+    };
+    Ok(Duration::from_secs_f64(median(&mut (0..15).map(time).collect::<Vec<_>>())) / MEETINGS)
+}
+
+impl Bench<'_> {
+    fn time_decoding(&mut self, timings: &mut Timings, cpus: &[usize]) -> Result<()> {
+        let warm = |bench: &mut Self| bench.decode(false);
+        warm(self)?;
+        self.steps.clear();
+        let counters = self.engine.on_each_worker(|_| Ok(DramCounter::start()))?;
+        timings.decode = Some(self.median_of(warm)?);
+        let fetched: Option<u64> = counters.into_iter().map(|counter| counter?.bytes()).sum();
+        let read = timings.bytes_per_token * (self.steps.len() * self.work.batch) as f64;
+        timings.dram_share = fetched.map(|fetched| (fetched as f64 / read).min(1.0));
+        self.steps.sort_by(f64::total_cmp);
+        timings.latency = Some(
+            [50, 99].map(|rank| Duration::from_secs_f64(self.steps[self.steps.len() * rank / 100])),
+        );
+        timings.decode_profile = self.profile(warm)?;
+
+        if let Some(l3_bytes) = self.work.evict {
+            timings.crowded = Some(self.beside_reader(CACHE_LINE, cpus)?);
+            timings.evicted = Some(self.beside_reader((8 * l3_bytes).max(64 << 20), cpus)?);
+        }
+        if self.work.cold {
+            timings.cold = Some(self.median_of(|bench| bench.decode(true))?);
+        }
+        Ok(())
+    }
+
+    fn median_of(&mut self, run: impl Fn(&mut Self) -> Result<f64>) -> Result<f64> {
+        Ok(median(&mut (0..self.work.runs).map(|_| run(self)).collect::<Result<Vec<_>>>()?))
+    }
+
+    fn profile(&mut self, run: impl Fn(&mut Self) -> Result<f64>) -> Result<Vec<(Phase, f64)>> {
+        self.engine.profile(true);
+        let rate = run(self);
+        let times = self.engine.profile(false);
+        let total: Duration = times.iter().sum();
+        let shares = Phase::ALL
+            .into_iter()
+            .zip(times)
+            .map(|(phase, time)| (phase, time.div_duration_f64(total)));
+        rate.map(|_| shares.filter(|share| share.1 > 0.0).collect())
+    }
+
+    /// Generations that continue `len` random tokens each, of which the last `fresh` are pending.
+    fn start(
+        &mut self,
+        count: usize,
+        (len, fresh): (usize, usize),
+        tokens: usize,
+    ) -> Result<Vec<Generation>> {
+        let vocab = self.engine.spec().vocab as u32;
+        let start = |(seed, mut sequence): (u64, Sequence)| {
+            let mut random = Pcg64Mcg::seed_from_u64(seed);
+            let all: Vec<u32> = (0..len + tokens).map(|_| random.random_range(0..vocab)).collect();
+            // The last token that is chosen is never fed, so it needs no position of its own.
+            sequence.assign(&all[..len + tokens - 1])?;
+            sequence.rewind(len);
+            sequence.recompute_from(len - fresh);
+            self.engine.compute(&mut sequence, len - fresh)?;
+            let settings = Settings {
+                max_tokens: Some(tokens),
+                speculation: Speculation::Off,
+                ..Settings::default()
+            };
+            Generation::new(self.engine, sequence, settings)
+        };
+        (0..).zip(self.sequences.drain(..count)).map(start).collect()
+    }
+
+    fn prefill(&mut self) -> Result<f64> {
+        let len = self.work.prompt_tokens;
+        let (mut generations, start) = (self.start(1, (len, len), 1)?, Instant::now());
+        while generations[0].finish().is_none() {
+            self.engine.advance(&mut generations)?;
+        }
+        let seconds = start.elapsed().as_secs_f64();
+        self.sequences.splice(..0, generations.into_iter().map(Generation::into_sequence));
+        Ok(len as f64 / seconds)
+    }
+
+    fn decode(&mut self, cold: bool) -> Result<f64> {
+        let mut generations =
+            self.start(self.work.batch, (self.work.depth + 1, 1), self.work.tokens)?;
+        let (mut seconds, mut tokens) = (0.0, 0);
+        self.steps.reserve(self.work.tokens);
+        while generations[0].finish().is_none() {
+            if cold {
+                self.flush_weights()?;
+            }
+            let start = Instant::now();
+            self.engine.advance(&mut generations)?;
+            tokens += generations.iter_mut().filter_map(Generation::take_token).count();
+            self.steps.push(start.elapsed().as_secs_f64());
+            seconds += self.steps[self.steps.len() - 1];
+        }
+        self.sequences.extend(generations.into_iter().map(Generation::into_sequence));
+        Ok(tokens as f64 / seconds)
+    }
+
+    fn flush_weights(&self) -> Result<()> {
+        let model = &self.engine.model;
+        let flushed = self.engine.on_each_worker(|worker| {
+            let head = model.head.get(worker).map(|head| head.bytes());
+            let screen = model.screen.as_ref().map(|screen| screen.shards[worker].bytes());
+            Ok([model.shards[worker].bytes()].into_iter().chain(head).chain(screen).all(flush))
+        })?;
+        if flushed[0] {
+            Ok(())
+        } else {
+            Err(Error::Invalid("caches cannot be flushed on this CPU".into()))
+        }
+    }
+
+    /// Decodes while another thread reads random lines of `bytes`, on a spare CPU if there is one.
+    fn beside_reader(&mut self, bytes: usize, cpus: &[usize]) -> Result<f64> {
+        let (mut memory, done) = (Region::dense(bytes)?, AtomicBool::new(false));
+        memory.fill(1);
+        let spare =
+            os::allowed_cpus().unwrap_or_default().into_iter().filter(|cpu| !cpus.contains(cpu));
+        // The nearest in number is the likeliest to share the workers' L3.
+        let spare = spare.min_by_key(|cpu| cpus.iter().map(|own| own.abs_diff(*cpu)).min());
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                spare.map(os::pin_to);
+                let (mut random, lines) = (Pcg64Mcg::seed_from_u64(0), (bytes / CACHE_LINE) as u64);
+                while !done.load(Ordering::Relaxed) {
+                    let line = |_| {
+                        memory[((u64::from(random.random::<u32>()) * lines) >> 32) as usize
+                            * CACHE_LINE]
+                    };
+                    black_box((0..4096).map(line).fold(0, u8::wrapping_add));
+                }
+            });
+            let rate = self.median_of(|bench| bench.decode(false));
+            done.store(true, Ordering::Relaxed);
+            rate
+        })
+    }
+}

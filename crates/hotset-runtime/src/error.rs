@@ -1,0 +1,38 @@
+/// The result of running a model.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a model could not be run.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A sequence would grow past the context.
+    #[error("{tokens} tokens do not fit a context of {context}; shorten the text{}", if .context < .limit { format!(", or raise --ctx up to {limit}") } else { String::new() })]
+    ContextExceeded {
+        /// How many there would be.
+        tokens: usize,
+        /// How many the plan allows.
+        context: usize,
+        /// How many the model allows.
+        limit: usize,
+    },
+    /// A token id has no row in the embedding.
+    #[error("token {token} is outside the model's vocabulary of {vocab}")]
+    UnknownToken {
+        /// The id.
+        token: u32,
+        /// The number of rows.
+        vocab: usize,
+    },
+    /// There are too few tokens to predict from.
+    #[error("{0}")]
+    TooFewTokens(&'static str),
+    /// The weights are damaged, or overflow their type.
+    #[error("the model's logits are not finite; its weights are damaged, or overflow this dtype")]
+    NotFinite,
+    /// A setting is out of range.
+    #[error("{0}")]
+    Invalid(String),
+    /// The operating system refused memory or a thread.
+    #[error("cannot get memory or threads from the system: {0}")]
+    System(#[from] std::io::Error),
+}

@@ -1,0 +1,68 @@
+//! Carries a plan out: pinned workers, their arenas, KV caches and sampling. It knows no model
+//! family, and no text.
+//!
+//! On one instruction set, a token's logits have the same bits whatever the number of workers,
+//! the other sequences in its pass, or the way in which its prompt was split.
+//!
+//! ```
+//! use std::sync::Arc;
+//!
+//! use hotset_format::Checkpoint;
+//! use hotset_kernels::Kernels;
+//! use hotset_plan::{Options, Plan};
+//! use hotset_runtime::{Engine, Generation, Settings};
+//! use hotset_topology::Machine;
+//!
+//! let config = r#"{"model_type": "llama", "vocab_size": 300, "hidden_size": 64,
+//!     "num_hidden_layers": 2, "num_attention_heads": 2}"#;
+//! let checkpoint = Arc::new(Checkpoint::synthetic(config, 0)?);
+//! let stored = |weight: &_| checkpoint.tensor(weight).dtype();
+//! let plan = Plan::new(checkpoint.spec(), &stored, &Machine::detect(), &Options::default())?;
+//! let mut engine = Engine::load(checkpoint.clone(), plan, Kernels::best())?;
+//!
+//! let mut sequence = engine.sequence()?;
+//! sequence.push(&[1, 50, 60])?;
+//! let mut batch = [Generation::new(&engine, sequence, Settings::default())?];
+//! engine.advance(&mut batch)?;
+//! assert!(batch[0].take_token().is_some());
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod accuracy;
+mod bench;
+mod buffer;
+mod cache;
+mod cell;
+mod engine;
+mod error;
+mod generate;
+mod lookup;
+mod model;
+mod pass;
+mod pool;
+mod profile;
+mod ranking;
+mod reference;
+mod sampling;
+mod score;
+mod screen;
+mod sequence;
+mod shard;
+mod speculate;
+mod worker;
+
+pub use accuracy::{Accuracy, Gates};
+pub use bench::{Timings, Workload, measure_barrier};
+pub use engine::Engine;
+pub use error::{Error, Result};
+pub use generate::{Finish, Generation, Settings};
+pub use profile::Phase;
+pub use reference::Reference;
+pub use sampling::Sampling;
+pub use sequence::Sequence;
+pub use speculate::Speculation;
+
+/// The most tokens in one pass.
+const MAX_ROWS: usize = 256;
+/// The most logits that the workers rank among themselves.
+const MAX_BEST: usize = 128;

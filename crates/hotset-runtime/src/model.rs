@@ -1,0 +1,145 @@
+//! What every worker reads during a pass: the steps, the shards and the rotary tables.
+
+use std::{io, sync::Arc};
+
+use hotset_format::{Activation, Checkpoint, DType, Input, ModelSpec, Rope, Step, Tensor};
+use hotset_kernels::{self as kernels, Kernels, Layout};
+use hotset_plan::{Plan, Sharded, layout_of};
+
+use crate::{
+    buffer::Buffer,
+    screen::Screen,
+    shard::{Item, Shard},
+};
+
+pub(crate) struct Model {
+    pub checkpoint: Arc<Checkpoint>,
+    pub spec: ModelSpec,
+    pub plan: Plan,
+    pub kernels: Kernels,
+    /// The plan's steps, with indices into `items`.
+    pub steps: Vec<Step<usize, usize>>,
+    pub items: Vec<Item>,
+    pub final_norm: usize,
+    /// The last step that mixes positions. After it, rows that give no output can be dropped.
+    pub last_mixer: usize,
+    pub activation: kernels::Activation,
+    /// With the type that its rows are rounded to.
+    pub embedding: (Tensor, DType),
+    pub positions: Option<Tensor>,
+    pub ropes: Vec<RopeTable>,
+    /// One for each worker.
+    pub shards: Vec<Shard>,
+    /// The whole head, as each worker's only item. Packed when it is first needed.
+    pub head: Vec<Shard>,
+    pub screen: Option<Screen>,
+}
+
+impl Model {
+    /// Everything but the shards, which the workers pack.
+    pub fn new(checkpoint: Arc<Checkpoint>, plan: Plan, kernels: Kernels) -> io::Result<Self> {
+        let items = std::cell::RefCell::new(Vec::new());
+        let add = |item| {
+            items.borrow_mut().push(item);
+            items.borrow().len() - 1
+        };
+        let index = |step: &Step<Sharded, _>| {
+            step.map(|m| add(Item::Matrix(m.clone())), |v| add(Item::Vector(*v)))
+        };
+        let steps: Vec<_> = plan.steps.iter().map(index).collect();
+        let (spec, program) = (checkpoint.spec().clone(), checkpoint.program());
+        let final_norm = add(Item::Vector(program.final_norm));
+        let mixes = |step: &Step<_, _>| matches!(step, Step::Attention(_) | Step::Convolution(_));
+        Ok(Self {
+            last_mixer: steps.iter().rposition(mixes).unwrap_or(0),
+            activation: match spec.activation {
+                Activation::Silu => kernels::Activation::Silu,
+                Activation::Gelu => kernels::Activation::Gelu,
+                Activation::GeluTanh => kernels::Activation::GeluTanh,
+                Activation::Relu => kernels::Activation::Relu,
+            },
+            embedding: (checkpoint.tensor(&program.embedding).clone(), plan.embedding_dtype),
+            positions: program.positions.map(|weight| checkpoint.tensor(&weight).clone()),
+            ropes: spec
+                .ropes
+                .iter()
+                .map(|rope| RopeTable::new(rope, plan.context))
+                .collect::<io::Result<_>>()?,
+            items: items.into_inner(),
+            shards: Vec::new(),
+            head: Vec::new(),
+            screen: None,
+            checkpoint,
+            spec,
+            plan,
+            kernels,
+            steps,
+            final_norm,
+        })
+    }
+
+    #[inline]
+    pub fn matrix(&self, item: usize) -> &Sharded {
+        match &self.items[item] {
+            Item::Matrix(matrix) => matrix,
+            Item::Vector(_) => unreachable!("steps name matrices and vectors apart"),
+        }
+    }
+
+    #[inline]
+    pub fn layout(&self, item: usize) -> Layout {
+        self.shards[0].part(item).layout()
+    }
+
+    pub fn head_layout(&self) -> Layout {
+        layout_of(self.plan.head.dtype)
+    }
+
+    /// The matrix that reads what step `index` leaves in [`Input::Hidden`].
+    pub fn down_after(&self, index: usize) -> usize {
+        let down = self.steps[index..].iter().find_map(|step| match step {
+            Step::Project(step) if step.input == Input::Hidden => Some(step.matrix),
+            _ => None,
+        });
+        down.expect("lowering follows each `Up` with its projection")
+    }
+}
+
+/// Cosines and sines by position, computed as sequences reach them.
+pub(crate) struct RopeTable {
+    frequencies: Vec<f32>,
+    magnitude: f32,
+    values: Buffer<f32>,
+    positions: usize,
+}
+
+impl RopeTable {
+    fn new(rope: &Rope, context: usize) -> io::Result<Self> {
+        let values = Buffer::new(context * rope.dims)?;
+        Ok(Self {
+            frequencies: rope.frequencies(),
+            magnitude: rope.magnitude,
+            values,
+            positions: 0,
+        })
+    }
+
+    pub fn extend_to(&mut self, positions: usize) {
+        let half = self.frequencies.len();
+        for position in self.positions..positions {
+            let (cosines, sines) =
+                self.values[2 * half * position..][..2 * half].split_at_mut(half);
+            for ((cos, sin), frequency) in cosines.iter_mut().zip(sines).zip(&self.frequencies) {
+                let (sine, cosine) = (position as f32 * frequency).sin_cos();
+                (*cos, *sin) = (cosine * self.magnitude, sine * self.magnitude);
+            }
+        }
+        self.positions = self.positions.max(positions);
+    }
+
+    #[inline]
+    pub fn at(&self, position: usize) -> (&[f32], &[f32]) {
+        let half = self.frequencies.len();
+        self.values[2 * half * position..][..2 * half].split_at(half)
+    }
+}

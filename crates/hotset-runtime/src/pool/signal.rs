@@ -1,0 +1,74 @@
+//! Waiting for another thread's counter: spin briefly, then sleep.
+
+use std::{
+    sync::{
+        Condvar, Mutex, PoisonError,
+        atomic::{AtomicU64, AtomicUsize, Ordering, fence},
+    },
+    time::{Duration, Instant},
+};
+
+/// Keeps a value out of its neighbours' cache lines, and out of the pairs that prefetchers fetch.
+#[derive(Debug, Default)]
+#[repr(align(128))]
+pub(super) struct Padded<T>(pub T);
+
+/// Where waiters sleep. Whoever raises a counter must call [`Self::wake`] before it next blocks.
+#[derive(Debug)]
+pub(super) struct Lobby {
+    spin: Duration,
+    sleepers: Padded<AtomicUsize>,
+    door: Padded<(Mutex<()>, Condvar)>,
+}
+
+impl Lobby {
+    pub fn new(spin: Duration) -> Self {
+        Self { spin, sleepers: Padded::default(), door: Padded::default() }
+    }
+
+    /// Returns once `counter` reaches `target`. `idle` is called while spinning, and says whether
+    /// it found something to do.
+    #[inline]
+    pub fn wait(&self, counter: &AtomicU64, target: u64, mut idle: impl FnMut() -> bool) {
+        const SPINS_PER_CLOCK_READING: usize = 64;
+        let mut first_reading = None;
+        loop {
+            for _ in 0..SPINS_PER_CLOCK_READING {
+                if counter.load(Ordering::Acquire) >= target {
+                    return;
+                }
+                if !idle() {
+                    std::hint::spin_loop();
+                }
+            }
+            if first_reading.get_or_insert_with(Instant::now).elapsed() >= self.spin {
+                return self.sleep(counter, target);
+            }
+        }
+    }
+
+    #[cold]
+    fn sleep(&self, counter: &AtomicU64, target: u64) {
+        self.wake();
+        let (lock, bell) = &self.door.0;
+        let mut guard = lock.lock().unwrap_or_else(PoisonError::into_inner);
+        self.sleepers.0.fetch_add(1, Ordering::Relaxed);
+        // With the fence in `wake`: either this thread sees the counter, or the waker sees it.
+        fence(Ordering::SeqCst);
+        while counter.load(Ordering::Acquire) < target {
+            guard = bell.wait(guard).unwrap_or_else(PoisonError::into_inner);
+        }
+        self.sleepers.0.fetch_sub(1, Ordering::Relaxed);
+    }
+
+    /// Has any sleepers look at their counters again.
+    #[inline]
+    pub fn wake(&self) {
+        fence(Ordering::SeqCst);
+        if self.sleepers.0.load(Ordering::Relaxed) > 0 {
+            let (lock, bell) = &self.door.0;
+            drop(lock.lock());
+            bell.notify_all();
+        }
+    }
+}

@@ -1,0 +1,256 @@
+//! The plain f32 back end: the same steps, with no tiles, no vector kernels and no rounding.
+
+use std::thread;
+
+use hotset_format::{
+    Activation, Attention, Checkpoint, Convolution, Experts, Input, NormKind, Precision, Step,
+    Weight,
+};
+
+/// A row for each token.
+type Rows = Vec<Vec<f32>>;
+
+/// Runs a checkpoint as simply as possible, on its weights as `precision` rounds them.
+pub struct Reference<'a> {
+    /// The model.
+    pub checkpoint: &'a Checkpoint,
+    /// The types that its weights are rounded to.
+    pub precision: Precision,
+}
+
+impl Reference<'_> {
+    /// Calls `each` with the logits that follow each of `tokens`, which must be valid and fit the
+    /// context.
+    pub fn logits(&self, tokens: &[u32], mut each: impl FnMut(&[f32])) {
+        let (spec, program) = (self.checkpoint.spec(), self.checkpoint.program());
+        let row = |weight: &Weight, row: usize| self.values(weight, row..row + 1);
+        let mut x: Rows =
+            tokens.iter().map(|&token| row(&program.embedding, token as usize)).collect();
+        for (position, x) in x.iter_mut().enumerate() {
+            x.iter_mut().for_each(|x| *x *= spec.embedding_scale);
+            program.positions.iter().for_each(|table| add(x, 1.0, &row(table, position)));
+        }
+
+        let (mut mixed, mut hidden) = (Rows::new(), Rows::new());
+        for step in &program.steps {
+            let mut added = Rows::new();
+            match step {
+                Step::Attention(step) => mixed = self.attention(step, &self.norm(&step.norm, &x)),
+                Step::Convolution(step) => {
+                    mixed = self.convolution(step, &self.norm(&step.norm, &x))
+                }
+                Step::Up(step) => {
+                    hidden = self.widen(step.gate.as_ref(), &step.up, &self.norm(&step.norm, &x))
+                }
+                Step::Project(step) => {
+                    added = self.multiply(
+                        &step.matrix,
+                        if step.input == Input::Mixed { &mixed } else { &hidden },
+                    );
+                    if let Some(norm) = &step.post_norm {
+                        added = self.norm(norm, &added);
+                    }
+                }
+                Step::Experts(step) => added = self.experts(step, &self.norm(&step.norm, &x)),
+            }
+            x.iter_mut().zip(&added).for_each(|(x, added)| add(x, spec.residual_scale, added));
+        }
+
+        for states in self.norm(&program.final_norm, &x).chunks(256) {
+            for mut logits in self.multiply(&program.head, states) {
+                logits.iter_mut().for_each(|logit| *logit /= spec.logit_divisor);
+                each(&logits);
+            }
+        }
+    }
+
+    fn values(&self, weight: &Weight, rows: std::ops::Range<usize>) -> Vec<f32> {
+        let dtype = self.checkpoint.dtype(weight, self.precision);
+        self.checkpoint.tensor(weight).slice(rows).to_dtype(dtype).to_values()
+    }
+
+    fn bias(&self, weight: &Weight, len: usize) -> Vec<f32> {
+        self.checkpoint.bias(weight).map_or(vec![0.0; len], |bias| bias.to_values())
+    }
+
+    /// Normalizes each run of `weight.cols` values.
+    fn norm(&self, weight: &Weight, x: &[Vec<f32>]) -> Rows {
+        let (spec, len) = (self.checkpoint.spec(), weight.cols);
+        let (scales, bias) = (self.values(weight, 0..1), self.bias(weight, len));
+        let mut out = x.to_vec();
+        for x in out.iter_mut().flat_map(|row| row.chunks_mut(len)) {
+            let mean =
+                if spec.norm == NormKind::Layer { x.iter().sum::<f32>() / len as f32 } else { 0.0 };
+            x.iter_mut().for_each(|x| *x -= mean);
+            let deviation = (dot(x, x) / len as f32 + spec.norm_epsilon).sqrt();
+            (0..len).for_each(|at| x[at] = x[at] / deviation * scales[at] + bias[at]);
+        }
+        out
+    }
+
+    fn multiply(&self, weight: &Weight, x: &[Vec<f32>]) -> Rows {
+        const BAND: usize = 32;
+        let bias = self.bias(weight, weight.rows);
+        in_parallel(x, |_, x| {
+            let mut out = vec![bias.clone(); x.len()];
+            for first in (0..weight.rows).step_by(BAND) {
+                let band = self.values(weight, first..weight.rows.min(first + BAND));
+                for (x, out) in x.iter().zip(&mut out) {
+                    band.chunks(weight.cols)
+                        .zip(&mut out[first..])
+                        .for_each(|(row, out)| *out += dot(row, x));
+                }
+            }
+            out
+        })
+    }
+
+    fn attention(&self, step: &Attention, x: &[Vec<f32>]) -> Rows {
+        let spec = self.checkpoint.spec();
+        let (head_dim, group) = (spec.head_dim, spec.heads / spec.kv_heads);
+        let [mut queries, mut keys, values] =
+            step.projections.map(|weight| self.multiply(&weight, x));
+        if let Some([of_queries, of_keys]) = &step.head_norms {
+            (queries, keys) = (self.norm(of_queries, &queries), self.norm(of_keys, &keys));
+        }
+        if let Some(rope) = step.rope.map(|index| &spec.ropes[index]) {
+            let frequencies = rope.frequencies();
+            for (position, row) in queries.iter_mut().enumerate().chain(keys.iter_mut().enumerate())
+            {
+                for (pair, frequency) in frequencies.iter().enumerate() {
+                    let (sin, cos) = (position as f32 * frequency).sin_cos();
+                    for head in row.chunks_mut(head_dim) {
+                        let (a, b) = (
+                            head[pair] * rope.magnitude,
+                            head[pair + rope.dims / 2] * rope.magnitude,
+                        );
+                        (head[pair], head[pair + rope.dims / 2]) =
+                            (a * cos - b * sin, b * cos + a * sin);
+                    }
+                }
+            }
+        }
+
+        let attend = |position: usize, queries: &Vec<f32>| {
+            let seen =
+                step.window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1;
+            let mut out = vec![0.0; queries.len()];
+            for (head, (query, out)) in
+                queries.chunks(head_dim).zip(out.chunks_mut(head_dim)).enumerate()
+            {
+                let columns = head / group * head_dim..(head / group + 1) * head_dim;
+                let scores = keys[seen.clone()]
+                    .iter()
+                    .map(|key| dot(query, &key[columns.clone()]) * spec.attention_scale);
+                for (weight, value) in
+                    softmax(scores.collect()).into_iter().zip(&values[seen.clone()])
+                {
+                    add(out, weight, &value[columns.clone()]);
+                }
+            }
+            out
+        };
+        in_parallel(&queries, |first, queries| {
+            (first..).zip(queries).map(|(at, row)| attend(at, row)).collect()
+        })
+    }
+
+    fn convolution(&self, step: &Convolution, x: &[Vec<f32>]) -> Rows {
+        let [b, mut c, x] = step.projections.map(|weight| self.multiply(&weight, x));
+        let taps = self.values(&step.taps, 0..step.taps.rows);
+        for (position, c) in c.iter_mut().enumerate() {
+            for (channel, (c, taps)) in c.iter_mut().zip(taps.chunks(step.taps.cols)).enumerate() {
+                let past = (0..=position).rev().zip(taps.iter().rev());
+                *c *= past.map(|(at, tap)| tap * b[at][channel] * x[at][channel]).sum::<f32>();
+            }
+        }
+        c
+    }
+
+    fn widen(&self, gate: Option<&Weight>, up: &Weight, x: &[Vec<f32>]) -> Rows {
+        let mut units = self.multiply(gate.unwrap_or(up), x);
+        units
+            .iter_mut()
+            .flatten()
+            .for_each(|unit| *unit = activate(self.checkpoint.spec().activation, *unit));
+        if gate.is_some() {
+            units
+                .iter_mut()
+                .flatten()
+                .zip(self.multiply(up, x).iter().flatten())
+                .for_each(|(unit, up)| *unit *= up);
+        }
+        units
+    }
+
+    fn experts(&self, step: &Experts, x: &[Vec<f32>]) -> Rows {
+        let mut routed = vec![Vec::new(); step.experts.len()];
+        for (row, logits) in self.multiply(&step.router, x).into_iter().enumerate() {
+            let mut ranked: Vec<_> = softmax(logits).into_iter().enumerate().collect();
+            ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
+            ranked.truncate(step.active);
+            let total =
+                if step.renormalize { ranked.iter().map(|chosen| chosen.1).sum() } else { 1.0 };
+            ranked
+                .into_iter()
+                .for_each(|(expert, weight)| routed[expert].push((row, weight / total)));
+        }
+        let mut out = vec![vec![0.0; step.norm.cols]; x.len()];
+        for ([gate, up, down], routed) in step.experts.iter().zip(routed) {
+            let inputs: Rows = routed.iter().map(|&(row, _)| x[row].clone()).collect();
+            let results = self.multiply(down, &self.widen(Some(gate), up, &inputs));
+            routed
+                .into_iter()
+                .zip(results)
+                .for_each(|((row, weight), result)| add(&mut out[row], weight, &result));
+        }
+        out
+    }
+}
+
+/// Maps runs of `rows` on all CPUs. `map` is also given the index of its run's first row.
+fn in_parallel(rows: &[Vec<f32>], map: impl Fn(usize, &[Vec<f32>]) -> Rows + Sync) -> Rows {
+    let each = rows.len().div_ceil(thread::available_parallelism().map_or(1, usize::from)).max(16);
+    thread::scope(|scope| {
+        let map = &map;
+        let spawn = |(index, rows)| scope.spawn(move || map(index * each, rows));
+        let threads: Vec<_> = rows.chunks(each).enumerate().map(spawn).collect();
+        threads
+            .into_iter()
+            .flat_map(|thread| thread.join().expect("the reference does not panic"))
+            .collect()
+    })
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let (a, b, mut sums) = (a.as_chunks::<32>(), b.as_chunks::<32>(), [0.0; 32]);
+    for (a, b) in a.0.iter().zip(b.0) {
+        (0..32).for_each(|lane| sums[lane] += a[lane] * b[lane]);
+    }
+    let eighths: [f32; 8] = std::array::from_fn(|lane| {
+        (sums[lane] + sums[lane + 8]) + (sums[lane + 16] + sums[lane + 24])
+    });
+    eighths.into_iter().chain(a.1.iter().zip(b.1).map(|(a, b)| a * b)).sum()
+}
+
+fn add(x: &mut [f32], scale: f32, y: &[f32]) {
+    x.iter_mut().zip(y).for_each(|(x, y)| *x += scale * y);
+}
+
+fn softmax(mut x: Vec<f32>) -> Vec<f32> {
+    let largest = x.iter().copied().fold(f32::MIN, f32::max);
+    x.iter_mut().for_each(|x| *x = (*x - largest).exp());
+    let total: f32 = x.iter().sum();
+    x.iter().map(|x| x / total).collect()
+}
+
+fn activate(activation: Activation, x: f32) -> f32 {
+    match activation {
+        Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::Gelu => 0.5 * x * (1.0 + libm::erff(x * std::f32::consts::FRAC_1_SQRT_2)),
+        Activation::GeluTanh => {
+            0.5 * x * (1.0 + (0.797_884_6 * (x + 0.044_715 * x * x * x)).tanh())
+        }
+        Activation::Relu => x.max(0.0),
+    }
+}

@@ -1,0 +1,168 @@
+//! From final hidden states to what each row wants, without storing logits that none does.
+
+use std::ops::Range;
+
+use hotset_kernels::{Kernels, Output};
+use hotset_plan::HEAD_PANEL;
+
+use super::{Array, Job, Worker, feed_forward::panel_rows, multiply, normalize, runs};
+use crate::{
+    model::Model,
+    pass::{Row, Want},
+    profile::Phase,
+    ranking::penalize,
+};
+
+/// The head is sensitive to rounding in its input, so where the encoding rounds, what it lost is
+/// multiplied too. Returns the number of such planes, and the words in each.
+pub(super) fn planes(model: &Model) -> (usize, usize) {
+    let (kernels, layout) = (model.kernels, model.head_layout());
+    (
+        1 + usize::from(kernels.encoding_rounds(layout)),
+        kernels.encoded_len(layout, model.spec.width),
+    )
+}
+
+/// Encodes `hidden` as its planes, one after the other.
+pub(super) fn encode_planes(model: &Model, hidden: &[f32], line: &mut [f32], out: &mut [u32]) {
+    let ((_, words), layout, lost) =
+        (planes(model), model.head_layout(), &mut line[..hidden.len()]);
+    let (first, second) = out.split_at_mut(words);
+    model.kernels.encode_with_loss(layout, hidden, first, lost);
+    if !second.is_empty() {
+        model.kernels.encode(layout, lost, second);
+    }
+}
+
+/// Adds up the planes' products, each `stride` long.
+pub(super) fn join_planes(kernels: Kernels, products: &mut [f32], stride: usize) -> &mut [f32] {
+    let (first, second) = products.split_at_mut(stride);
+    if !second.is_empty() {
+        kernels.add_scaled(first, 1.0, second);
+    }
+    first
+}
+
+impl Job<'_> {
+    /// Applies the repeat penalty of `row`, if it has one.
+    pub(super) fn penalty_for(&self, row: Row) -> impl Fn(u32, f32) -> f32 {
+        let sequence = self.sequences.get(row.sequence);
+        move |token, logit| match sequence.request.want {
+            Want::Best { penalty, .. }
+                if penalty != 1.0 && sequence.has_seen(token, row.position) =>
+            {
+                penalize(logit, penalty)
+            }
+            _ => logit,
+        }
+    }
+}
+
+impl Worker<'_, '_> {
+    pub(super) fn head(&mut self) {
+        self.begin(Phase::Head);
+        (self.s.results.all_finite, self.s.results.exact_rows) = (true, 0);
+        if self.s.rows.is_empty() {
+            return;
+        }
+        if let Some(screen) = &self.model.screen {
+            self.team.upcoming = screen.shards[self.shards.start].bytes();
+        }
+        self.need(Array::Residual);
+
+        let (model, job, s) = (self.model, self.job, &mut *self.s);
+        let (width, norm) = (model.spec.width, self.own.vector(model.final_norm));
+        for (row, x) in
+            s.rows.iter().zip(s.arrays[Array::Residual].chunks_exact(s.strides.residual))
+        {
+            let hidden = &mut s.results.hidden[row.output_index() * width..][..width];
+            normalize(model, norm, &x[..width], hidden);
+            self.kernels.scale(hidden, 1.0 / model.spec.logit_divisor);
+            s.results.all_finite &= self.kernels.dot(hidden, hidden).is_finite();
+            if let Want::Best { count, .. } = job.sequences.get(row.sequence).request.want {
+                s.results.best[row.output_index()].reset(count);
+            }
+        }
+        // Every teammate has the same states, so all leave together.
+        if !s.results.all_finite {
+            return;
+        }
+
+        let is_screened = |row: &Row| matches!(job.sequences.get(row.sequence).request.want, Want::Best { count, .. } if count <= job.screened_up_to);
+        s.rows.retain(|row| job.sequences.get(row.sequence).request.want != Want::Hidden);
+        s.rows.sort_unstable_by_key(|row| (is_screened(row), row.output));
+        let (whole, all) = (s.rows.partition_point(|row| !is_screened(row)), s.rows.len());
+        if whole > 0 {
+            self.whole_head(0..whole);
+        }
+        runs(whole..all, super::scratch::SCREEN_BATCH).for_each(|rows| self.screened_head(rows));
+    }
+
+    /// Puts the planes of `rows` in `encoded`, and returns the words written.
+    pub(super) fn encode_hidden(&mut self, rows: Range<usize>) -> usize {
+        let ((planes, words), width, s) = (planes(self.model), self.model.spec.width, &mut *self.s);
+        for (row, out) in
+            s.rows[rows.clone()].iter().zip(s.encoded.chunks_exact_mut(planes * words))
+        {
+            encode_planes(
+                self.model,
+                &s.results.hidden[row.output_index() * width..][..width],
+                &mut s.lines[0],
+                out,
+            );
+        }
+        rows.len() * planes * words
+    }
+
+    fn whole_head(&mut self, rows: Range<usize>) {
+        let words = self.encode_hidden(rows.clone());
+        let (model, job, kernels, s) = (self.model, self.job, self.kernels, &mut *self.s);
+        let (planes, vocab) = (planes(model).0, model.spec.vocab);
+        let step = panel_rows(planes, rows.len()) / HEAD_PANEL * HEAD_PANEL;
+        for part in model.head[self.shards.clone()].iter().map(|shard| shard.part(0)) {
+            for tokens in runs(part.rows(), step) {
+                let stride = tokens.len().next_multiple_of(HEAD_PANEL);
+                multiply(
+                    kernels,
+                    part,
+                    tokens.clone(),
+                    &s.encoded[..words],
+                    Output::new(&mut s.panel, stride),
+                );
+                for (row, products) in
+                    s.rows[rows.clone()].iter().zip(s.panel.chunks_exact_mut(planes * stride))
+                {
+                    let logits = &join_planes(kernels, products, stride)[..tokens.len()];
+                    let (sequence, output, results) =
+                        (job.sequences.get(row.sequence), row.output_index(), &mut s.results);
+                    match sequence.request.want {
+                        Want::Best { vocab, .. } => {
+                            let real =
+                                &logits[..vocab.saturating_sub(tokens.start).min(logits.len())];
+                            results.best[output].offer_all(
+                                kernels,
+                                tokens.start,
+                                real,
+                                job.penalty_for(*row),
+                            );
+                        }
+                        Want::NextLogProb => {
+                            let sums = &mut results.exp_sums
+                                [output * vocab.div_ceil(HEAD_PANEL) + tokens.start / HEAD_PANEL..];
+                            sums.iter_mut()
+                                .zip(logits.chunks(HEAD_PANEL))
+                                .for_each(|(sum, panel)| *sum = kernels.exp_sum(panel).into());
+                            let next = sequence.tokens()[row.position + 1] as usize;
+                            if tokens.contains(&next) {
+                                results.next_logits[output] = logits[next - tokens.start];
+                            }
+                        }
+                        Want::Logits | Want::Hidden => {
+                            results.logits[output * vocab..][tokens.clone()].copy_from_slice(logits)
+                        }
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! One worker's way through a pass.
+
+mod attention;
+mod convolution;
+mod experts;
+mod feed_forward;
+mod head;
+mod scratch;
+mod screened;
+mod team;
+
+use std::{borrow::Borrow, ops::Range};
+
+use hotset_format::{NormKind, Step};
+use hotset_kernels::{Kernels, Layout, Output};
+pub(crate) use scratch::Scratch;
+use team::{Array, Team};
+
+use crate::{
+    Sequence,
+    model::Model,
+    pass::Deal,
+    pool::Seat,
+    profile::Phase,
+    shard::{Part, Shard},
+};
+
+/// What the workers are given for a pass.
+pub(crate) struct Job<'a> {
+    pub model: &'a Model,
+    pub deal: &'a Deal,
+    pub sequences: &'a dyn Sequences,
+    /// The screen serves rows that want at most this many logits.
+    pub screened_up_to: usize,
+}
+
+/// The sequences of a pass, whatever owns them.
+pub(crate) trait Sequences: Sync {
+    fn get(&self, index: usize) -> &Sequence;
+}
+
+impl<T: Borrow<Sequence> + Sync> Sequences for &[T] {
+    fn get(&self, index: usize) -> &Sequence {
+        self[index].borrow()
+    }
+}
+
+struct Worker<'a, 'job> {
+    job: &'a Job<'a>,
+    model: &'a Model,
+    kernels: Kernels,
+    team: Team<'a, 'job>,
+    /// The shards that this worker computes: its own in a team of all, and more in a smaller one.
+    shards: Range<usize>,
+    /// Its own shard, for the vectors that all have.
+    own: &'a Shard,
+    s: &'a mut Scratch,
+}
+
+pub(crate) fn run(job: &Job<'_>, seat: &mut Seat<'_>, scratch: &mut Scratch) {
+    let (model, mut stopwatch) = (job.model, std::mem::take(&mut scratch.stopwatch));
+    scratch.rows.clear();
+    scratch.rows.extend(job.deal.rows_of(seat.index()));
+    let own = &model.shards[seat.index()];
+    let team = Team::new(seat, &mut stopwatch);
+    let (place, team_size) = team.place();
+    let each = model.shards.len() / team_size;
+    let shards = place * each..(place + 1) * each;
+    Worker { job, model, kernels: model.kernels, team, shards, own, s: scratch }.forward();
+    scratch.stopwatch = stopwatch;
+}
+
+impl<'a> Worker<'a, '_> {
+    fn forward(&mut self) {
+        self.embed();
+        for (index, step) in self.model.steps.iter().enumerate() {
+            let is_last_mixer = index == self.model.last_mixer;
+            match step {
+                Step::Attention(step) => self.attention(step, is_last_mixer),
+                Step::Convolution(step) => self.convolution(step, is_last_mixer),
+                Step::Up(step) => self.up(step, self.model.down_after(index)),
+                Step::Project(step) => self.project(step),
+                Step::Experts(step) => self.experts(step),
+            }
+        }
+        self.head();
+        self.team.stopwatch.switch(None);
+    }
+
+    fn begin(&mut self, phase: Phase) {
+        self.team.stopwatch.switch(Some(phase));
+    }
+
+    fn need(&mut self, array: Array) {
+        self.team.need(&mut self.s.arrays, array);
+    }
+
+    /// Offers `columns` of each row of `array` to the team.
+    fn post(&mut self, array: Array, columns: Range<usize>, stride: usize) {
+        self.team.post(&self.s.arrays, array, columns, (self.s.rows.len(), stride));
+    }
+
+    /// This worker's rows of a matrix.
+    fn rows_of(&self, matrix: usize) -> Range<usize> {
+        self.model.matrix(matrix).rows(self.shards.clone())
+    }
+
+    /// The same rows, shard by shard.
+    fn parts(&self, matrix: usize) -> impl Iterator<Item = Part<'a>> + use<'a> {
+        self.model.shards[self.shards.clone()].iter().map(move |shard| shard.part(matrix))
+    }
+
+    fn has_other_teams(&self) -> bool {
+        self.shards.len() > 1
+    }
+
+    fn embed(&mut self) {
+        self.begin(Phase::Embed);
+        let (Model { spec, embedding: (table, dtype), positions, .. }, s) =
+            (self.model, &mut *self.s);
+        for (row, out) in
+            s.rows.iter().zip(s.arrays[Array::Residual].chunks_exact_mut(s.strides.residual))
+        {
+            let (out, line) = (&mut out[..spec.width], &mut s.lines[0][..spec.width]);
+            table.read_row_as(
+                row.token as usize,
+                *dtype,
+                out,
+                (&mut s.stored_row, &mut s.packer.0),
+            );
+            if spec.embedding_scale != 1.0 {
+                self.kernels.scale(out, spec.embedding_scale);
+            }
+            if let Some(table) = positions {
+                table.read_row_as(
+                    row.position,
+                    table.dtype(),
+                    line,
+                    (&mut s.stored_row, &mut s.packer.0),
+                );
+                self.kernels.add_scaled(out, 1.0, line);
+            }
+        }
+    }
+
+    /// Encodes the normalized residual for matrices in `layout`, and returns the words written.
+    fn encode_input(&mut self, norm: usize, layout: Layout) -> usize {
+        self.need(Array::Residual);
+        let (width, s) = (self.model.spec.width, &mut *self.s);
+        let (words, line) = (self.kernels.encoded_len(layout, width), &mut s.lines[0][..width]);
+        let residual = s.arrays[Array::Residual].chunks_exact(s.strides.residual);
+        for (x, out) in residual.zip(s.encoded.chunks_exact_mut(words)).take(s.rows.len()) {
+            normalize(self.model, self.own.vector(norm), &x[..width], line);
+            self.kernels.encode(layout, line, out);
+        }
+        words * s.rows.len()
+    }
+
+    /// Multiplies the normalized residual by this worker's rows of up to three matrices, each into
+    /// its third of [`Array::Projected`].
+    fn project_input(&mut self, norm: usize, matrices: &[usize]) {
+        let (mut encoded_for, mut words, third) = (None, 0, self.s.strides.projection);
+        for (index, &matrix) in matrices.iter().enumerate() {
+            let layout = self.model.layout(matrix);
+            if encoded_for.replace(layout) != Some(layout) {
+                words = self.encode_input(norm, layout);
+            }
+            for part in self.parts(matrix) {
+                let out = &mut self.s.arrays[Array::Projected][index * third + part.rows().start..];
+                multiply(
+                    self.kernels,
+                    part,
+                    part.rows(),
+                    &self.s.encoded[..words],
+                    Output::new(out, 3 * third),
+                );
+                self.team.upcoming = part.following();
+            }
+        }
+    }
+
+    /// Once the last mixer has stored their state, rows that give no output have no more to do.
+    fn keep_output_rows(&mut self) {
+        let s = &mut *self.s;
+        let kept = s.rows.iter().enumerate().filter(|(_, row)| row.output.is_some());
+        for (to, (from, _)) in kept.enumerate().filter(|(to, (from, _))| to != from) {
+            for (array, stride) in [
+                (Array::Residual, s.strides.residual),
+                (Array::Projected, 3 * s.strides.projection),
+            ] {
+                s.arrays[array].copy_within(from * stride..(from + 1) * stride, to * stride);
+            }
+        }
+        s.rows.retain(|row| row.output.is_some());
+    }
+}
+
+#[inline]
+fn normalize(model: &Model, (weight, bias): (&[f32], &[f32]), x: &[f32], out: &mut [f32]) {
+    match model.spec.norm {
+        NormKind::Rms => model.kernels.rms_norm(x, weight, model.spec.norm_epsilon, out),
+        NormKind::Layer => model.kernels.layer_norm(x, weight, bias, model.spec.norm_epsilon, out),
+    }
+}
+
+#[inline]
+fn multiply(kernels: Kernels, part: Part<'_>, rows: Range<usize>, inputs: &[u32], out: Output<'_>) {
+    let (tiles, bias) = part.tiles(rows);
+    kernels.matmul(tiles, inputs, out.with_bias(bias));
+}
+
+/// `range` in runs of at most `step`.
+fn runs(range: Range<usize>, step: usize) -> impl Iterator<Item = Range<usize>> {
+    range.clone().step_by(step).map(move |start| start..range.end.min(start + step))
+}

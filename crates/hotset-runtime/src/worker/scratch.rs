@@ -1,0 +1,127 @@
+//! A worker's memory for activations and results, reserved once for the largest pass.
+
+use std::io;
+
+use hotset_format::{DType, FeedForward, Unpacked};
+use hotset_kernels::{Attended, BLOCK, TILE_ROWS};
+use hotset_plan::HEAD_PANEL;
+
+use super::team::{Arrays, LABEL_WORDS};
+use crate::{
+    MAX_BEST, MAX_ROWS, buffer::Buffer, model::Model, pass::Row, profile::Stopwatch,
+    ranking::Ranking, shard::Packer,
+};
+
+/// Floats in a panel: products are finished a panel at a time, while it is in the L2 cache.
+pub(super) const PANEL: usize = 64 << 10;
+/// Queries that go through the KV cache together.
+pub(super) const QUERY_BATCH: usize = 96;
+/// Rows that go through the screen together.
+pub(super) const SCREEN_BATCH: usize = 16;
+
+/// Row strides, in floats.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Strides {
+    pub residual: usize,
+    /// Of each third of a projected row. A product writes whole tiles, so there is slack.
+    pub projection: usize,
+}
+
+pub(crate) struct Scratch {
+    pub(super) strides: Strides,
+    pub(super) arrays: Arrays,
+    /// The team's rows that are still in the pass.
+    pub(super) rows: Vec<Row>,
+    /// Space for a few rows of any width.
+    pub(super) lines: [Buffer<f32>; 3],
+    pub(super) encoded: Buffer<u32>,
+    /// Some rows of `encoded`, brought together.
+    pub(super) gathered: Buffer<u32>,
+    pub(super) panel: Buffer<f32>,
+    pub(super) queries: [Buffer<f32>; 2],
+    pub(super) attended: Vec<Attended>,
+    /// Each choice of an expert: the expert, the row and the weight.
+    pub(super) routes: Vec<(usize, usize, f32)>,
+    pub(super) chosen: Vec<usize>,
+    pub(super) stored_row: Vec<u8>,
+    pub(super) packer: Packer,
+    /// A screen's upper bounds on the logits.
+    pub(super) bounds: Buffer<f32>,
+    pub(super) seeds: Ranking,
+    pub(super) tile: Buffer<u8>,
+    pub results: Results,
+    pub stopwatch: Stopwatch,
+}
+
+/// A worker's part of each output.
+pub(crate) struct Results {
+    pub best: Vec<Ranking>,
+    /// A whole vocabulary for each output, of which the worker's rows are filled.
+    pub logits: Buffer<f32>,
+    /// For each output and head panel, the largest logit and the sum of exponentials under it.
+    pub exp_sums: Buffer<[f32; 2]>,
+    /// The logit of each output's next token, where the worker owns it.
+    pub next_logits: Vec<f32>,
+    pub hidden: Buffer<f32>,
+    pub all_finite: bool,
+    /// How many rows of the head the screen failed to rule out in the last pass.
+    pub exact_rows: usize,
+}
+
+impl Scratch {
+    /// Also returns the words that an outbox must hold.
+    pub fn new(model: &Model) -> io::Result<(Self, usize)> {
+        let (spec, workers) = (&model.spec, model.plan.workers.len());
+        let (mut hidden, mut hidden_row, mut experts, mut active) = (0, 0, 0, 0);
+        for layer in &spec.layers {
+            let (own, count, used) = match layer.feed_forward {
+                FeedForward::Dense { hidden } => (hidden, 0, 1),
+                FeedForward::Experts { hidden, count, active, .. } => (hidden, count, active),
+            };
+            (hidden, experts, active) = (own.max(hidden), count.max(experts), used.max(active));
+            hidden_row = hidden_row.max(used * own.next_multiple_of(BLOCK));
+        }
+        let mixed = (spec.heads * spec.head_dim).max(spec.width);
+        let strides = Strides {
+            residual: spec.width.next_multiple_of(TILE_ROWS),
+            projection: mixed.max(experts).next_multiple_of(TILE_ROWS) + TILE_ROWS,
+        };
+        let thresholds = workers * SCREEN_BATCH * MAX_BEST;
+        let [residual, projected, mixed_rows, hidden_rows] =
+            [strides.residual, 3 * strides.projection, mixed, hidden_row].map(|row| MAX_ROWS * row);
+        let widest = mixed.max(hidden).max(experts).next_multiple_of(BLOCK);
+        let queries = QUERY_BATCH.max(spec.heads) * spec.head_dim;
+        let vocab = spec.vocab.next_multiple_of(HEAD_PANEL);
+        let encoded = 2 * MAX_ROWS * mixed.next_multiple_of(BLOCK);
+
+        let scratch = Self {
+            strides,
+            arrays: Arrays::new([residual, projected.max(thresholds), mixed_rows, hidden_rows])?,
+            rows: Vec::with_capacity(MAX_ROWS),
+            lines: [Buffer::new(widest)?, Buffer::new(widest)?, Buffer::new(widest)?],
+            encoded: Buffer::new(encoded)?,
+            gathered: Buffer::new(encoded + SCREEN_BATCH * BLOCK)?,
+            panel: Buffer::new(PANEL.max(vocab.div_ceil(HEAD_PANEL)))?,
+            queries: [Buffer::new(queries)?, Buffer::new(queries)?],
+            attended: Vec::with_capacity(QUERY_BATCH.max(spec.heads)),
+            routes: Vec::with_capacity(MAX_ROWS * active),
+            chosen: Vec::with_capacity(MAX_ROWS),
+            stored_row: Vec::with_capacity(DType::F32.row_bytes(widest)),
+            packer: Packer(Unpacked::with_capacity(widest)),
+            bounds: Buffer::new(SCREEN_BATCH * vocab)?,
+            seeds: Ranking::new(),
+            tile: Buffer::new(model.head_layout().tile_bytes(spec.width))?,
+            results: Results {
+                best: (0..MAX_ROWS).map(|_| Ranking::new()).collect(),
+                logits: Buffer::new(MAX_ROWS * spec.vocab)?,
+                exp_sums: Buffer::new(MAX_ROWS * vocab / HEAD_PANEL)?,
+                next_logits: vec![0.0; MAX_ROWS],
+                hidden: Buffer::new(MAX_ROWS * spec.width)?,
+                all_finite: true,
+                exact_rows: 0,
+            },
+            stopwatch: Stopwatch::default(),
+        };
+        Ok((scratch, (projected + hidden_rows + residual).max(thresholds) + LABEL_WORDS))
+    }
+}

@@ -1,0 +1,96 @@
+//! A model's tokenizer.
+
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicUsize, Ordering},
+};
+
+use hotset_format::{TextSpec, TokenKind, TokenizerData};
+
+use crate::{
+    Error, Result, TextStream,
+    bpe::{Bpe, Encoder},
+    gguf, json,
+};
+
+/// A program that encodes more texts than this gets an encoder for the whole vocabulary.
+const ONE_OFF_TEXTS: usize = 4;
+
+/// Turns text into token ids and back. Clones share their tables.
+#[derive(Clone)]
+pub struct Tokenizer(pub(crate) Arc<Inner>);
+
+pub(crate) struct Inner {
+    pub bpe: Bpe,
+    /// Without its tokenizer.
+    pub text: TextSpec,
+    whole: OnceLock<Result<Arc<Encoder>>>,
+    texts_encoded: AtomicUsize,
+}
+
+impl Tokenizer {
+    /// Reads the tokenizer of `text`.
+    pub fn new(mut text: TextSpec) -> Result<Self> {
+        let bpe = match text.tokenizer.take().ok_or(Error::Missing)? {
+            TokenizerData::Json(json) => json::read(&json)?,
+            TokenizerData::Vocabulary(vocabulary) => gguf::read(vocabulary)?,
+        };
+        Ok(Self(Arc::new(Inner { bpe, text, whole: OnceLock::new(), texts_encoded: 0.into() })))
+    }
+
+    /// `text` with its tokenizer in the form that GGUF stores.
+    pub fn for_gguf(mut text: TextSpec) -> Result<TextSpec> {
+        if let Some(TokenizerData::Json(json)) = &text.tokenizer {
+            text.tokenizer = Some(TokenizerData::Vocabulary(gguf::write(&json::read(json)?, json)));
+        }
+        Ok(text)
+    }
+
+    /// The ids of `text`. With `framed`, they include the BOS and EOS that the tokenizer adds.
+    ///
+    /// As in `transformers`, the text of a special token becomes that token. For text that must
+    /// not do so, see [`Self::encode_chat`].
+    pub fn encode(&self, text: &str, framed: bool) -> Result<Vec<u32>> {
+        let [prefix, suffix] =
+            self.0.bpe.frame.each_ref().map(|ids| if framed { &ids[..] } else { &[] });
+        let mut ids = prefix.to_vec();
+        self.encoder_for(text)?.encode(text, false, &mut ids)?;
+        ids.extend(suffix);
+        Ok(ids)
+    }
+
+    pub(crate) fn encoder_for(&self, text: &str) -> Result<Arc<Encoder>> {
+        let Inner { bpe, whole, texts_encoded, .. } = &*self.0;
+        if whole.get().is_none() && texts_encoded.fetch_add(1, Ordering::Relaxed) < ONE_OFF_TEXTS {
+            return bpe.encoder(Some(text)).map(Arc::new);
+        }
+        whole.get_or_init(|| bpe.encoder(None).map(Arc::new)).clone()
+    }
+
+    /// The text of `ids`. Special tokens, and ids that the vocabulary lacks, have none.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        let (mut stream, mut text) = (TextStream::new(self, &[], &[]), String::new());
+        ids.iter().for_each(|&id| text.push_str(stream.push(id)));
+        text + stream.finish()
+    }
+
+    /// How many ids the vocabulary spans. A model's head may have padding rows beyond them.
+    pub fn vocab_size(&self) -> usize {
+        let tokens = &self.0.bpe.tokens;
+        tokens.iter().rposition(|token| token.1 != TokenKind::Unused).map_or(0, |last| last + 1)
+    }
+
+    /// The first id that stands for different text in `other`, if there is one.
+    pub fn first_difference(&self, other: &Self) -> Option<usize> {
+        let differ = |(a, b): (&(String, TokenKind), &(String, TokenKind))| {
+            a.0 != b.0 && (a.1 == TokenKind::Normal && b.1 == TokenKind::Normal)
+        };
+        self.0.bpe.tokens.iter().zip(&other.0.bpe.tokens).position(differ)
+    }
+
+    /// The id of the special token that the tokenizer's config calls `name`, such as `eos_token`.
+    pub fn named_token(&self, name: &str) -> Option<u32> {
+        let text = self.0.text.named_tokens.get(name)?;
+        self.0.bpe.tokens.iter().position(|token| token.0 == *text).map(|id| id as u32)
+    }
+}

@@ -1,0 +1,130 @@
+//! The description of a machine that the planner works from.
+
+use std::{fmt, str::FromStr};
+
+use crate::{Error, os};
+
+/// One physical core.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Core {
+    /// Its allowed logical CPUs, as the operating system numbers them. Never empty.
+    pub cpus: Vec<usize>,
+    /// Its share of its L2 cache.
+    pub l2_bytes: u64,
+    /// Index into [`Machine::groups`].
+    pub group: usize,
+    /// False for the efficiency cores of a hybrid CPU.
+    pub fast: bool,
+}
+
+impl Core {
+    /// The logical CPU that a worker on this core is pinned to.
+    pub fn cpu(&self) -> usize {
+        self.cpus[0]
+    }
+}
+
+/// Cores that share an L3 cache.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CacheGroup {
+    /// Zero where there is no L3.
+    pub l3_bytes: u64,
+    /// The NUMA node that is nearest.
+    pub numa_node: usize,
+}
+
+/// The part of a machine that this process may use.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Machine {
+    /// The CPU's model name.
+    pub name: String,
+    /// The cores within the affinity mask. Never empty.
+    pub cores: Vec<Core>,
+    /// The L3 groups.
+    pub groups: Vec<CacheGroup>,
+    /// How many threads can run at once, given the affinity mask and the CPU quota.
+    pub parallelism: usize,
+}
+
+impl Machine {
+    /// Describes this machine. Without hwloc's help, every allowed CPU counts as a core and
+    /// [`Self::knows_caches`] is false.
+    pub fn detect() -> Self {
+        // The standard library reads the cgroup's quota as well as the mask.
+        let parallelism = std::thread::available_parallelism().map_or(1, usize::from);
+        let allowed = os::allowed_cpus();
+        #[cfg(feature = "hwloc")]
+        if let Some(machine) = crate::hwloc::detect(allowed.as_deref()) {
+            return Self { parallelism, ..machine };
+        }
+        let cpus = allowed.unwrap_or_else(|| (0..parallelism).collect());
+        let core = |cpu| Core { cpus: vec![cpu], l2_bytes: 0, group: 0, fast: true };
+        Self {
+            name: std::env::consts::ARCH.to_owned(),
+            cores: cpus.into_iter().map(core).collect(),
+            groups: vec![CacheGroup { l3_bytes: 0, numa_node: 0 }],
+            parallelism,
+        }
+    }
+
+    /// Whether any cache size is known.
+    pub fn knows_caches(&self) -> bool {
+        self.cores.iter().any(|core| core.l2_bytes + self.groups[core.group].l3_bytes > 0)
+    }
+
+    /// Every allowed logical CPU.
+    pub fn cpus(&self) -> CpuList {
+        self.cores.iter().flat_map(|core| &core.cpus).copied().collect()
+    }
+
+    /// The bytes that `core` can keep in cache while `sharers` workers divide its L3.
+    ///
+    /// A fifth is left for activations, code and the rest of the program.
+    pub fn budget(&self, core: &Core, sharers: usize) -> u64 {
+        (core.l2_bytes + self.groups[core.group].l3_bytes / sharers.max(1) as u64) * 4 / 5
+    }
+}
+
+/// A set of logical CPUs, written like `0-3,8`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct CpuList(Vec<usize>);
+
+impl CpuList {
+    /// Above any real machine, so that a mistyped range is refused before it is expanded.
+    const LARGEST: usize = 1 << 16;
+
+    /// The CPUs in ascending order.
+    pub fn as_slice(&self) -> &[usize] {
+        &self.0
+    }
+}
+
+impl FromIterator<usize> for CpuList {
+    fn from_iter<I: IntoIterator<Item = usize>>(cpus: I) -> Self {
+        Self(cpus.into_iter().collect::<std::collections::BTreeSet<_>>().into_iter().collect())
+    }
+}
+
+impl FromStr for CpuList {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let range = |part: &str| {
+            let (first, last) = part.split_once('-').unwrap_or((part, part));
+            let (first, last) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
+            (first <= last && last <= Self::LARGEST).then_some(first..=last)
+        };
+        let ranges: Option<Vec<_>> = text.split(',').map(range).collect();
+        Ok(ranges.ok_or_else(|| Error::CpuList(text.to_owned()))?.into_iter().flatten().collect())
+    }
+}
+
+impl fmt::Display for CpuList {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let runs = self.0.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+            [first, .., last] => format!("{first}-{last}"),
+            _ => run[0].to_string(),
+        });
+        f.pad(&runs.collect::<Vec<_>>().join(","))
+    }
+}

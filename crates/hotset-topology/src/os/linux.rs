@@ -1,0 +1,75 @@
+use std::{fs::File, io, os::unix::fs::OpenOptionsExt, path::Path};
+
+use memmap2::{Advice, MmapMut};
+use perf_event::{
+    Builder, Counter,
+    events::{Hardware, Raw},
+};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
+
+/// The CPUs that the calling thread may run on.
+pub fn allowed_cpus() -> Option<Vec<usize>> {
+    let mask = sched_getaffinity(None).ok()?;
+    Some((0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).collect())
+}
+
+/// The CPU that the calling thread is on. This makes no system call.
+pub fn current_cpu() -> Option<usize> {
+    Some(sched_getcpu())
+}
+
+/// Confines the calling thread to `cpu`, and says whether that worked.
+pub fn pin_to(cpu: usize) -> bool {
+    let mut mask = CpuSet::new();
+    cpu < CpuSet::MAX_CPU && {
+        mask.set(cpu);
+        sched_setaffinity(None, &mask).is_ok()
+    }
+}
+
+/// Moves the calling thread to `cpu`, if its mask allows that, and leaves the mask as it was.
+/// The scheduler has no reason to move a busy thread off a core that it has to itself.
+pub fn move_to(cpu: usize) {
+    if let Ok(mask) = sched_getaffinity(None)
+        && cpu < CpuSet::MAX_CPU
+        && mask.is_set(cpu)
+        && pin_to(cpu)
+    {
+        // This mask was valid a moment ago, and there is no better one to try.
+        let _ = sched_setaffinity(None, &mask);
+    }
+}
+
+/// Opens `path` for reads that bypass the page cache. They must be aligned to pages.
+pub fn open_uncached(path: &Path) -> io::Result<File> {
+    File::options().read(true).custom_flags(rustix::fs::OFlags::DIRECT.bits() as i32).open(path)
+}
+
+pub(super) fn advise_huge_pages(map: &MmapMut) {
+    // A kernel without them refuses, and small pages work too.
+    let _ = map.advise(Advice::HugePage);
+}
+
+/// A hardware count of the bytes that the calling thread has fetched from DRAM.
+#[derive(Debug)]
+pub struct DramCounter(Counter);
+
+impl DramCounter {
+    /// Starts counting, where the CPU and the kernel's settings allow it.
+    pub fn start() -> Option<Self> {
+        // On AMD the generic event counts L2 misses. This one is any fill from local or remote DRAM.
+        const AMD_DRAM_FILLS: u64 = 0x4844;
+        let is_amd = std::fs::read_to_string("/proc/cpuinfo").ok()?.contains("AuthenticAMD");
+        let mut builder = if is_amd {
+            Builder::new(Raw::new(AMD_DRAM_FILLS))
+        } else {
+            Builder::new(Hardware::CACHE_MISSES)
+        };
+        builder.enabled(true).build().ok().map(Self)
+    }
+
+    /// The bytes so far.
+    pub fn bytes(&mut self) -> Option<u64> {
+        self.0.read().ok().map(|lines| lines * 64)
+    }
+}

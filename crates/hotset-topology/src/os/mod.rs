@@ -1,0 +1,59 @@
+//! What differs between operating systems. Where one lacks a facility, the call does nothing.
+
+use std::io;
+
+use memmap2::{MmapMut, MmapOptions};
+
+#[cfg_attr(target_os = "linux", path = "linux.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "other.rs")]
+mod system;
+
+pub use system::{DramCounter, allowed_cpus, current_cpu, move_to, open_uncached, pin_to};
+
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Zeroed memory that costs nothing until it is touched, and then lies near the toucher.
+#[derive(Debug)]
+pub struct Region {
+    map: MmapMut,
+    start: usize,
+    len: usize,
+}
+
+impl Region {
+    /// Reserves `len` bytes in small pages, for memory of which little may be touched.
+    pub fn sparse(len: usize) -> io::Result<Self> {
+        Self::reserve(len, false)
+    }
+
+    /// Reserves `len` bytes that are aligned to a huge page and ask for those, unless they are few.
+    pub fn dense(len: usize) -> io::Result<Self> {
+        Self::reserve(len, len >= HUGE_PAGE / 16)
+    }
+
+    fn reserve(len: usize, huge: bool) -> io::Result<Self> {
+        let reserved = if huge { len.saturating_add(2 * HUGE_PAGE) } else { len.max(1) };
+        let map = MmapOptions::new().len(reserved).no_reserve_swap().map_anon()?;
+        let start = if huge { map.as_ptr().align_offset(HUGE_PAGE) } else { 0 };
+        if huge {
+            system::advise_huge_pages(&map);
+        }
+        Ok(Self { map, start, len })
+    }
+}
+
+impl std::ops::Deref for Region {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.map[self.start..][..self.len]
+    }
+}
+
+impl std::ops::DerefMut for Region {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.map[self.start..][..self.len]
+    }
+}
