@@ -62,15 +62,18 @@ pub fn shard_names(index: &Path) -> Result<Vec<String>> {
     names().map_err(|error| error.in_file(index))
 }
 
-pub(crate) fn checkpoint(folder: &Path) -> Result<Checkpoint> {
+pub(crate) fn config(folder: &Path) -> Result<Config> {
     let config_path = folder.join("config.json");
     let config = read_config(&config_path)?.ok_or_else(|| {
         invalid!("{} has no config.json; name a checkpoint folder or a GGUF file", folder.display())
     })?;
-    // Before the weights, whose names and types would give a worse message.
     let spec = Family::of(&config).and_then(|family| family.spec(&config));
-    spec.map_err(|error| error.in_file(&config_path))?;
+    spec.map(|_| config).map_err(|error| error.in_file(&config_path))
+}
 
+pub(crate) fn checkpoint(folder: &Path) -> Result<Checkpoint> {
+    // Before the weights, whose names and types would give a worse message.
+    let config = config(folder)?;
     let names = if folder.join(WEIGHTS_FILE).exists() {
         vec![WEIGHTS_FILE.to_owned()]
     } else if folder.join(SHARD_INDEX).exists() {

@@ -79,6 +79,14 @@ impl Source {
         Self { tokenizer_folder: folder, ..self }
     }
 
+    /// Refuses a checkpoint folder whose config is unsupported, even before it has any weights.
+    pub fn check_config(&self) -> Result<()> {
+        match self.form {
+            Form::Folder => folder::config(&self.path).map(drop),
+            _ => Ok(()),
+        }
+    }
+
     /// Finds and checks every tensor. No weights are read yet.
     pub fn checkpoint(&self) -> Result<Checkpoint> {
         match &self.form {

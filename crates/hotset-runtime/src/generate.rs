@@ -85,6 +85,11 @@ impl Generation {
         self.ready.pop_front().inspect(|_| self.taken += 1)
     }
 
+    /// The most tokens that may still be computed.
+    pub fn tokens_left(&self) -> usize {
+        self.tokens_left
+    }
+
     /// Why no more tokens will be computed, once that is so.
     pub fn finish(&self) -> Option<Finish> {
         self.finish

@@ -1,0 +1,162 @@
+use std::{
+    io::{self, BufWriter, IsTerminal, Write},
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use clap::{CommandFactory, error::ErrorKind};
+use hotset::{Finish, Generate, Model, Sampling, Stream};
+use serde_json::json;
+
+use crate::{input::TextArgs, load::ModelArgs, output::note};
+
+const USUAL_TOKENS: usize = 256;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    #[command(flatten)]
+    text: TextArgs,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sampling")]
+pub struct SamplingArgs {
+    /// The most new tokens [default: 256, or in a chat the whole context]
+    #[arg(short = 'n', long, value_name = "N")]
+    max_tokens: Option<usize>,
+    /// 0 is greedy [default: the checkpoint's, or else 0]
+    #[arg(short, long, allow_negative_numbers = true)]
+    temperature: Option<f32>,
+    /// Makes sampling repeatable [default: random]
+    #[arg(short, long)]
+    seed: Option<u64>,
+    /// Sample from this many of the best tokens; 0 keeps all [default: the checkpoint's, or else 50]
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Sample from the best tokens whose probabilities add up to this
+    #[arg(long, value_name = "P")]
+    top_p: Option<f32>,
+    /// Sample from the tokens at least this fraction as likely as the best
+    #[arg(long, value_name = "P")]
+    min_p: Option<f32>,
+    /// Above 1, discourage tokens that have already appeared
+    #[arg(long, value_name = "FACTOR")]
+    repeat_penalty: Option<f32>,
+    /// End before this text; may be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
+    /// Carry on past end tokens
+    #[arg(long)]
+    ignore_eos: bool,
+    /// Guess tokens with a smaller model of the same family; the output is unchanged
+    #[arg(long, value_name = "MODEL", conflicts_with = "no_speculate")]
+    draft: Option<PathBuf>,
+    /// Do not guess tokens from earlier text
+    #[arg(long)]
+    no_speculate: bool,
+}
+
+impl SamplingArgs {
+    /// Loads the model and any draft, unless a setting is out of range, which is a usage error.
+    pub fn open(&self, args: &ModelArgs) -> Result<(Model, Option<Model>)> {
+        let sampling = Sampling {
+            temperature: self.temperature.unwrap_or(0.0),
+            top_p: self.top_p.unwrap_or(1.0),
+            min_p: self.min_p.unwrap_or(0.0),
+            repeat_penalty: self.repeat_penalty.unwrap_or(1.0),
+            ..Sampling::default()
+        };
+        if let Err(error) = sampling.check() {
+            crate::Cli::command().error(ErrorKind::ValueValidation, error).exit();
+        }
+        let model = args.open(args.options())?;
+        let draft = self.draft.as_ref().map(|name| args.open_draft(name, &model)).transpose()?;
+        Ok((model, draft))
+    }
+
+    pub fn apply(&self, generate: Generate, draft: Option<&Model>) -> Generate {
+        let generate = generate
+            .max_tokens(self.max_tokens)
+            .temperature(self.temperature)
+            .seed(self.seed)
+            .top_k(self.top_k)
+            .top_p(self.top_p)
+            .min_p(self.min_p)
+            .repeat_penalty(self.repeat_penalty)
+            .ignore_eos(self.ignore_eos)
+            .speculate(!self.no_speculate);
+        self.stop.iter().fold(draft.into_iter().fold(generate, Generate::draft), Generate::stop)
+    }
+}
+
+pub fn run(args: Args, json: bool) -> Result<()> {
+    let prompt = args.text.read()?.unwrap_or_default();
+    let (model, draft) = args.sampling.open(&args.model)?;
+    let generate = model.generate(&prompt).max_tokens(USUAL_TOKENS);
+    let mut stream = args.sampling.apply(generate, draft.as_ref()).start()?;
+    if !json && io::stdout().is_terminal() {
+        write!(io::stdout(), "{prompt}")?;
+    }
+    show_stream(&model, &mut stream, json)?;
+    // Freeing the weights and joining the workers would only delay the exit.
+    std::mem::forget((stream, model, draft));
+    Ok(())
+}
+
+/// Prints `stream` as it comes, then its speed, and returns its text.
+pub fn show_stream(model: &Model, stream: &mut Stream, json: bool) -> Result<String> {
+    // Smooth to the eye. A write for each token would take a tenth of a small model's time.
+    const FLUSH_EVERY: Duration = Duration::from_millis(10);
+    let (mut out, mut text) = (BufWriter::new(io::stdout().lock()), String::new());
+    let (start, mut first, mut flushed) = (Instant::now(), None, None::<Instant>);
+    while let Some(piece) = stream.next_piece()? {
+        text.push_str(piece);
+        if !json {
+            out.write_all(piece.as_bytes())?;
+            if flushed.is_none_or(|flushed| flushed.elapsed() >= FLUSH_EVERY) {
+                out.flush()?;
+                flushed = Some(Instant::now());
+            }
+        }
+        first.get_or_insert_with(|| (start.elapsed(), stream.tokens().len()));
+    }
+    let (elapsed, tokens, prompt_tokens) =
+        (start.elapsed(), stream.tokens(), stream.prompt_tokens());
+    let (to_first, in_first) = first.unwrap_or((elapsed, tokens.len()));
+    let rate = (tokens.len() > in_first)
+        .then(|| (tokens.len() - in_first) as f64 / (elapsed - to_first).as_secs_f64());
+    let (guessed, right) = stream.guesses();
+
+    if json {
+        let reason = if stream.finish() == Some(Finish::Stop) { "stop" } else { "length" };
+        let result = json!({
+            "text": text, "tokens": tokens, "prompt_tokens": prompt_tokens, "finish_reason": reason,
+            "first_token_ms": to_first.as_secs_f64() * 1e3, "decode_tok_s": rate,
+            "guessed_tokens": guessed, "accepted_tokens": right,
+        });
+        write!(out, "{result}")?;
+    }
+    writeln!(out)?;
+    out.flush()?;
+
+    let mut summary = format!(
+        "{prompt_tokens} prompt tokens, first token in {to_first:.1?}; {} new tokens",
+        tokens.len()
+    );
+    summary.extend(rate.map(|rate| format!(" at {rate:.0} tok/s")));
+    summary.extend((guessed > 0).then(|| format!(", {right} of {guessed} guesses right")));
+    if stream.finish() == Some(Finish::Length) {
+        let context = model.info().plan.context;
+        summary += &match prompt_tokens + tokens.len() > context {
+            true => format!("; the context of {context} is full"),
+            false => "; ended by -n".to_owned(),
+        };
+    }
+    note!("{summary}");
+    Ok(text)
+}

@@ -1,0 +1,69 @@
+//! The `hotset` command.
+#![forbid(unsafe_code)]
+
+mod commands;
+mod input;
+mod load;
+mod output;
+
+use std::{io, process::ExitCode};
+
+use clap::{Parser, Subcommand};
+use commands::{bench, chat, check, export, generate, hw, info, score, tokenize};
+
+/// Runs language models from the fastest memory that can hold them
+#[derive(Parser)]
+#[command(name = "hotset", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print the result as one line of JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Stream a continuation of a prompt
+    Generate(generate::Args),
+    /// Hold a conversation, through the model's chat template
+    Chat(chat::Args),
+    /// Give the log-probabilities and the perplexity of a text
+    Score(score::Args),
+    /// Give the token ids of a text, without reading weights
+    Tokenize(tokenize::Args),
+    /// Write a model as a GGUF file
+    Export(export::Args),
+    /// Show the cores, the caches and each core's budget
+    Hw(hw::Args),
+    /// Show a model and its plan
+    Info(info::Args),
+    /// Compare the engine with the f32 reference, and fail past a gate
+    Check(check::Args),
+    /// Measure speed: greedy, without speculation, the median of several runs
+    Bench(bench::Args),
+}
+
+fn main() -> ExitCode {
+    let Cli { command, json } = Cli::parse();
+    let result = match command {
+        Command::Generate(args) => generate::run(args, json),
+        Command::Chat(args) => chat::run(args, json),
+        Command::Score(args) => score::run(args, json),
+        Command::Tokenize(args) => tokenize::run(args, json),
+        Command::Export(args) => export::run(args, json),
+        Command::Hw(args) => hw::run(args, json),
+        Command::Info(args) => info::run(args, json),
+        Command::Check(args) => check::run(args, json),
+        Command::Bench(args) => bench::run(args, json),
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    if error
+        .downcast_ref::<io::Error>()
+        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    {
+        return ExitCode::SUCCESS;
+    }
+    output::note!("error: {error:#}");
+    ExitCode::FAILURE
+}

@@ -1,0 +1,32 @@
+/// The result of anything in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong. Each message names the cause and, where there is one, the way out.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The name leads to no model, on disk or on the hub.
+    #[error("{0}")]
+    NotFound(String),
+    /// The model's files are damaged or unsupported, or could not be read or written.
+    #[error(transparent)]
+    Format(#[from] hotset_format::Error),
+    /// The options cannot be met on this machine.
+    #[error(transparent)]
+    Plan(#[from] hotset_plan::Error),
+    /// This CPU lacks the instruction set.
+    #[error(transparent)]
+    Isa(#[from] hotset_kernels::IsaError),
+    /// The tokenizer or the chat template failed.
+    #[error(transparent)]
+    Text(#[from] hotset_tokenizer::Error),
+    /// The input does not suit the model, or the model failed on it.
+    #[error(transparent)]
+    Run(#[from] hotset_runtime::Error),
+}
+
+impl Error {
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        hotset_runtime::Error::Invalid(message.into()).into()
+    }
+}

@@ -1,0 +1,74 @@
+//! From a model's name to its files, and from those to a plan.
+
+use std::{path::Path, sync::Arc};
+
+use hotset_format::{Checkpoint, Source};
+use hotset_topology::Machine;
+
+use crate::{Error, Isa, ModelSpec, Options, Placement, Plan, Result};
+
+/// How far the download of one file has come.
+#[derive(Clone, Copy, Debug)]
+pub struct Download<'a> {
+    /// Its name in the repository.
+    pub file: &'a str,
+    /// The bytes that have arrived.
+    pub done: u64,
+    /// Its size.
+    pub total: u64,
+}
+
+pub(crate) type Progress = Arc<dyn Fn(Download<'_>) + Send + Sync>;
+
+/// Which of a model's files will be read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Need {
+    Text,
+    Everything,
+}
+
+pub(crate) fn locate(model: &Path, need: Need, options: &Options) -> Result<Source> {
+    if model.exists() {
+        return Ok(Source::open(model)?);
+    }
+    #[cfg(feature = "hub")]
+    if let Some(name) = model.to_str().and_then(crate::hub::Name::parse) {
+        return name.fetch(need, options.progress.as_ref());
+    }
+    let _ = (need, &options.progress);
+    let others = match cfg!(feature = "hub") {
+        true => "nor is it a Hugging Face id like org/name, or a short name like SmolLM2-135M",
+        false => "and Hugging Face ids need the `hub` feature",
+    };
+    Err(Error::NotFound(format!("there is no file or folder `{}`, {others}", model.display())))
+}
+
+/// A model and its plan.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Info {
+    /// What it computes.
+    pub spec: ModelSpec,
+    /// How many values it has.
+    pub parameters: usize,
+    /// Which worker reads what.
+    pub plan: Plan,
+    /// Where its weights live, in one line.
+    pub placement: Placement,
+    /// The instruction set that it runs on.
+    pub isa: Isa,
+    /// The machine that it was planned for.
+    pub machine: Machine,
+}
+
+impl Info {
+    pub(crate) fn new(checkpoint: &Checkpoint, options: &Options) -> Result<Self> {
+        options.plan.precision.check()?;
+        let (spec, machine, isa) =
+            (checkpoint.spec().clone(), Machine::detect(), options.kernels()?.isa());
+        let stored = |weight: &_| checkpoint.tensor(weight).dtype();
+        let plan = Plan::new(&spec, &stored, &machine, &options.plan)?;
+        let placement = Placement::new(&plan, &spec, &stored, &machine, &options.plan);
+        Ok(Self { spec, parameters: checkpoint.parameters(), plan, placement, isa, machine })
+    }
+}

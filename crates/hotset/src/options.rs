@@ -1,0 +1,116 @@
+//! How to open a model.
+
+use std::{path::Path, sync::Arc};
+
+use hotset_format::export;
+use hotset_kernels::Kernels;
+
+use crate::{
+    CpuList, DType, Download, Info, Isa, Model, Result, Tokenizer,
+    files::{Need, Progress, locate},
+};
+
+/// Where and in what precision a model runs. The defaults are faithful to the checkpoint.
+///
+/// ```no_run
+/// use hotset::{DType, Options};
+///
+/// let model = Options::new().dtype(DType::Q8_0).threads(2).open("models/pythia-14m")?;
+/// # Ok::<(), hotset::Error>(())
+/// ```
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Options {
+    pub(crate) plan: hotset_plan::Options,
+    isa: Option<Isa>,
+    pub(crate) progress: Option<Progress>,
+}
+
+impl Options {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Runs on these logical CPUs, a worker on each.
+    pub fn cores(mut self, cores: impl Into<Option<CpuList>>) -> Self {
+        self.plan.cores = cores.into();
+        self
+    }
+
+    /// Runs this many workers. The calling thread is one of them.
+    pub fn threads(mut self, threads: impl Into<Option<usize>>) -> Self {
+        self.plan.threads = threads.into();
+        self
+    }
+
+    /// Limits sequences to this many tokens. Memory grows with use either way.
+    pub fn context(mut self, tokens: impl Into<Option<usize>>) -> Self {
+        self.plan.context = tokens.into();
+        self
+    }
+
+    /// Converts the layers' matrices to one of [`DType::WRITABLE`].
+    pub fn dtype(mut self, dtype: impl Into<Option<DType>>) -> Self {
+        self.plan.precision.dtype = dtype.into();
+        self
+    }
+
+    /// Converts the head and the embedding. Beside a block `dtype` they default to 16 bits.
+    pub fn head_dtype(mut self, dtype: impl Into<Option<DType>>) -> Self {
+        self.plan.precision.head_dtype = dtype.into();
+        self
+    }
+
+    /// Uses this instruction set, not the best that the CPU has.
+    pub fn isa(mut self, isa: impl Into<Option<Isa>>) -> Self {
+        self.isa = isa.into();
+        self
+    }
+
+    /// Refuses a model unless its weights and a whole context fit the caches.
+    pub fn require_cache(mut self, required: bool) -> Self {
+        self.plan.require_cache = required;
+        self
+    }
+
+    /// Plans for reading the whole head at every token, as scoring does. By default, generation
+    /// reads a low-bit copy and then only the rows that could win, which gives the same tokens.
+    pub fn full_head(mut self, full: bool) -> Self {
+        self.plan.full_head = full;
+        self
+    }
+
+    /// Calls `report` as files are downloaded.
+    pub fn on_download(mut self, report: impl Fn(Download<'_>) + Send + Sync + 'static) -> Self {
+        self.progress = Some(Arc::new(report));
+        self
+    }
+
+    /// Loads a GGUF file, a checkpoint folder or a llama2.c file. With the `hub` feature, `model`
+    /// may also be `org/name`, `org/name/file.gguf`, either with `@revision`, or a short name.
+    pub fn open(&self, model: impl AsRef<Path>) -> Result<Model> {
+        Model::load(&locate(model.as_ref(), Need::Everything, self)?, self)
+    }
+
+    /// Plans `model` without loading its weights.
+    pub fn info(&self, model: impl AsRef<Path>) -> Result<Info> {
+        Info::new(&locate(model.as_ref(), Need::Everything, self)?.checkpoint()?, self)
+    }
+
+    /// Loads only the tokenizer of `model`.
+    pub fn tokenizer(&self, model: impl AsRef<Path>) -> Result<Tokenizer> {
+        Ok(Tokenizer::new(locate(model.as_ref(), Need::Text, self)?.text()?)?)
+    }
+
+    /// Writes `model` as a GGUF file in these options' types. `output` appears only when complete.
+    pub fn export(&self, model: impl AsRef<Path>, output: impl AsRef<Path>) -> Result<()> {
+        let source = locate(model.as_ref(), Need::Everything, self)?;
+        let (checkpoint, text) = (source.checkpoint()?, Tokenizer::for_gguf(source.text()?)?);
+        Ok(export(&checkpoint, &text, self.plan.precision, output.as_ref())?)
+    }
+
+    pub(crate) fn kernels(&self) -> Result<Kernels> {
+        Ok(self.isa.map_or(Ok(Kernels::best()), Kernels::new)?)
+    }
+}
