@@ -1,0 +1,131 @@
+//! Installing what a fresh machine lacks.
+
+use std::{
+    io::{self, IsTerminal},
+    path::PathBuf,
+};
+
+use anyhow::{Result, bail, ensure};
+
+use crate::shell::{Run, built, cargo, command};
+
+/// Something that the system must have, and its packages for apt, dnf, pacman and Homebrew.
+pub struct Need {
+    what: &'static str,
+    /// A command that succeeds if it is there.
+    probe: &'static [&'static str],
+    packages: [&'static str; 4],
+}
+
+const MANAGERS: [(&str, &str); 4] = [
+    ("apt-get", "install --yes --no-install-recommends"),
+    ("dnf", "install --assumeyes"),
+    ("pacman", "--sync --needed --noconfirm"),
+    ("brew", "install"),
+];
+
+const HWLOC: Need = Need {
+    what: "hwloc",
+    probe: &["pkg-config", "--atleast-version=2.8", "hwloc"],
+    packages: ["pkg-config libhwloc-dev", "pkgconf hwloc-devel", "pkgconf hwloc", "pkgconf hwloc"],
+};
+const UDEV: Need = Need {
+    what: "libudev, which hwloc links",
+    probe: &["pkg-config", "--exists", "libudev"],
+    packages: ["libudev-dev", "systemd-devel", "systemd-libs", ""],
+};
+const PYTHON: Need = Need {
+    what: "Python",
+    probe: &["python3", "-c", "import ensurepip, venv"],
+    packages: ["python3 python3-venv", "python3", "python", "python"],
+};
+pub const CMAKE: Need = Need {
+    what: "CMake",
+    probe: &["cmake", "--version"],
+    packages: ["cmake make", "cmake make", "cmake make", "cmake"],
+};
+pub const CXX: Need = Need {
+    what: "a C++ compiler",
+    probe: &["c++", "--version"],
+    packages: ["g++", "gcc-c++", "gcc", "gcc"],
+};
+
+/// Installs those of `needs` that are missing. At a terminal it asks first.
+pub fn install(needs: &[Need]) -> Result<()> {
+    let missing: Vec<_> = needs
+        .iter()
+        .filter(|need| !command(need.probe[0]).args(&need.probe[1..]).works())
+        .collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let what = missing.iter().map(|need| need.what).collect::<Vec<_>>().join("; ");
+    let Some(index) = MANAGERS.iter().position(|(name, _)| command(name).arg("--version").works())
+    else {
+        bail!("missing: {what}. Install that with your system's package manager");
+    };
+    let (manager, verb) = MANAGERS[index];
+    let packages = missing.iter().map(|need| need.packages[index]).collect::<Vec<_>>().join(" ");
+    let needs_sudo = manager != "brew" && command("id").arg("-u").read()?.trim() != "0";
+    let prefix = if needs_sudo { format!("sudo {manager}") } else { manager.to_owned() };
+    eprintln!("Missing: {what}.\nInstalling with: {prefix} {verb} {packages}");
+    if io::stdin().is_terminal() {
+        eprint!("Go ahead? [Y/n] ");
+        let answer = io::stdin().lines().next().transpose()?.unwrap_or("n".into());
+        ensure!(matches!(answer.trim(), "" | "y" | "Y" | "yes"), "nothing was installed");
+    }
+    let refresh = (manager == "apt-get").then(|| format!("{prefix} update"));
+    for line in refresh.into_iter().chain([format!("{prefix} {verb} {packages}")]) {
+        let words: Vec<&str> = line.split_whitespace().collect();
+        command(words[0]).args(&words[1..]).env("DEBIAN_FRONTEND", "noninteractive").run()?;
+    }
+    Ok(())
+}
+
+pub fn build_tools() -> Result<()> {
+    if cfg!(target_os = "linux") { install(&[HWLOC, UDEV]) } else { install(&[HWLOC]) }
+}
+
+/// Adds rustfmt and clippy, and returns a Python that has ruff and mypy.
+pub fn lint_tools() -> Result<PathBuf> {
+    if !cargo("fmt --version").works() || !cargo("clippy --version").works() {
+        command("rustup").args(["component", "add", "rustfmt", "clippy"]).run()?;
+    }
+    virtual_environment("lint", &["ruff", "mypy"])
+}
+
+/// A Python in the build folder that has `packages`.
+pub fn virtual_environment(name: &str, packages: &[&str]) -> Result<PathBuf> {
+    let folder = built(&format!("python/{name}"));
+    let python = folder.join(if cfg!(windows) { "Scripts/python.exe" } else { "bin/python" });
+    if !has_modules(&python, packages) {
+        install(&[PYTHON])?;
+        eprintln!("Installing {} into {}", packages.join(", "), folder.display());
+        command("python3").args(["-m", "venv", "--clear"]).arg(&folder).run()?;
+        command(&python).args(["-m", "pip", "install", "--quiet"]).args(packages).run()?;
+    }
+    Ok(python)
+}
+
+/// A Python that has PyTorch and transformers. conda-forge's build of those is far the smaller.
+pub fn reference_python() -> Result<PathBuf> {
+    const MODULES: [&str; 2] = ["torch", "transformers"];
+    let folder = built("python/reference");
+    let python = folder.join("bin/python");
+    if !has_modules(&python, &MODULES) && command("micromamba").arg("--version").works() {
+        eprintln!("Installing PyTorch and transformers into {}", folder.display());
+        let packages = ["python=3.12", "pytorch-cpu", "transformers>=5"];
+        command("micromamba")
+            .args(["create", "--quiet", "--yes", "--channel", "conda-forge", "--prefix"])
+            .arg(&folder)
+            .args(packages)
+            .run()?;
+    }
+    virtual_environment("reference", &MODULES)
+}
+
+fn has_modules(python: &std::path::Path, modules: &[&str]) -> bool {
+    let script =
+        "import sys, importlib.util as u; sys.exit(not all(map(u.find_spec, sys.argv[1:])))";
+    command(python).args(["-c", script]).args(modules).works()
+}

@@ -1,0 +1,134 @@
+//! Checks the rules of docs/architecture.md that the compiler cannot.
+
+use std::fs;
+
+use anyhow::{Result, ensure};
+use serde_json::Value;
+
+use crate::shell::{Run, cargo, root};
+
+/// Each crate, and the crates of this workspace that it may depend on.
+const DEPENDENCIES: [(&str, &[&str]); 10] = [
+    ("hotset-topology", &[]),
+    ("hotset-format", &[]),
+    ("hotset-kernels", &[]),
+    ("hotset-plan", &["hotset-format", "hotset-kernels", "hotset-topology"]),
+    ("hotset-runtime", &["hotset-format", "hotset-kernels", "hotset-plan", "hotset-topology"]),
+    ("hotset-tokenizer", &["hotset-format"]),
+    (
+        "hotset",
+        &[
+            "hotset-format",
+            "hotset-kernels",
+            "hotset-plan",
+            "hotset-runtime",
+            "hotset-tokenizer",
+            "hotset-topology",
+        ],
+    ),
+    ("hotset-cli", &["hotset"]),
+    ("hotset-benches", &["hotset-kernels"]),
+    ("xtask", &["hotset-format"]),
+];
+
+/// The files that may hold unsafe code. Clippy demands a reason for each block.
+const UNSAFE: [&str; 15] = [
+    "hotset-format/src/storage.rs",
+    "hotset-kernels/src/attention.rs",
+    "hotset-kernels/src/matmul/blocks.rs",
+    "hotset-kernels/src/matmul/floats.rs",
+    "hotset-kernels/src/matmul/mod.rs",
+    "hotset-kernels/src/memory.rs",
+    "hotset-kernels/src/simd/avx2.rs",
+    "hotset-kernels/src/simd/avx512.rs",
+    "hotset-runtime/src/cache.rs",
+    "hotset-runtime/src/cell.rs",
+    "hotset-runtime/src/pool/mod.rs",
+    "hotset-runtime/src/pool/seat.rs",
+    "hotset-runtime/src/worker/attention.rs",
+    "hotset-runtime/src/worker/convolution.rs",
+    "hotset-runtime/tests/allocations.rs",
+];
+
+const LONGEST_FILE: usize = 600;
+
+pub fn run() -> Result<()> {
+    let mut faults = dependency_faults()?;
+    let mut folders = vec![root().join("crates")];
+    while let Some(folder) = folders.pop() {
+        for entry in fs::read_dir(folder)? {
+            let path = entry?.path();
+            if path.is_dir() {
+                folders.push(path);
+            } else if path.extension().is_some_and(|extension| extension == "rs") {
+                let name =
+                    path.strip_prefix(root().join("crates"))?.to_string_lossy().replace('\\', "/");
+                faults.extend(
+                    source_faults(&name, &fs::read_to_string(&path)?)
+                        .map(|fault| format!("{name} {fault}")),
+                );
+            }
+        }
+    }
+    if fs::read_to_string(root().join(".cargo/config.toml"))?.contains("target-cpu") {
+        faults.push("instruction sets are chosen at run time, so no target-cpu may be set".into());
+    }
+    ensure!(faults.is_empty(), "tidy found:\n{}", faults.join("\n"));
+    Ok(())
+}
+
+fn source_faults(name: &str, source: &str) -> impl Iterator<Item = &'static str> {
+    let code = || source.lines().filter(|line| !line.trim_start().starts_with("//"));
+    let has = |words: &[&str]| code().any(|line| words.iter().any(|word| line.contains(word)));
+    let is_library = name.contains("/src/") && !name.starts_with("hotset-cli/");
+    let rules = [
+        (
+            has(&["arch::", "::arch", "asm!"]) && !name.starts_with("hotset-kernels/"),
+            "uses intrinsics outside the kernels",
+        ),
+        (
+            has(&["allow(unsafe_code", "expect(unsafe_code"]) && !UNSAFE.contains(&name),
+            "allows unsafe code, and is not on the list",
+        ),
+        (has(&["println!", "print!", "dbg!"]) && is_library, "prints, and is part of the library"),
+        (source.lines().count() > LONGEST_FILE, "is long enough to have two jobs"),
+    ];
+    rules.into_iter().filter_map(|(broken, fault)| broken.then_some(fault))
+}
+
+fn dependency_faults() -> Result<Vec<String>> {
+    let metadata: Value =
+        serde_json::from_str(&cargo("metadata --no-deps --format-version 1").read()?)?;
+    let mut faults = Vec::new();
+    for package in metadata["packages"].as_array().into_iter().flatten() {
+        let allowed = DEPENDENCIES
+            .iter()
+            .find(|(name, _)| package["name"] == *name)
+            .map_or(&[][..], |rule| rule.1);
+        for dependency in package["dependencies"].as_array().into_iter().flatten() {
+            let is_ours = dependency["path"].is_string() && dependency["kind"] != "dev";
+            if is_ours && !allowed.iter().any(|name| dependency["name"] == *name) {
+                faults
+                    .push(format!("{} may not depend on {}", package["name"], dependency["name"]));
+            }
+        }
+    }
+    Ok(faults)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::source_faults;
+
+    #[test]
+    fn finds_each_kind_of_fault_and_ignores_comments() {
+        let count = |name, source| source_faults(name, source).count();
+        assert_eq!(count("hotset-plan/src/x.rs", "use std::arch::x86_64::*;"), 1);
+        assert_eq!(count("hotset-kernels/src/x.rs", "use std::arch::x86_64::*;"), 0);
+        assert_eq!(
+            count("hotset-plan/src/x.rs", "#![allow(unsafe_code)]\nfn f() { println!() }"),
+            2
+        );
+        assert_eq!(count("hotset-plan/src/x.rs", "//! println!(\"an example\");"), 0);
+    }
+}
