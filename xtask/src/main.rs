@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod llama_cpp;
 mod setup;
 mod shell;
 mod synth;
@@ -80,5 +81,8 @@ fn test() -> Result<()> {
     }
     cargo("clippy --locked --workspace --all-targets -- -D warnings").run()?;
     cargo("clippy --locked --package hotset --no-default-features -- -D warnings").run()?;
-    cargo("test --locked --workspace").run()
+    // The ignored tests are those that need a download.
+    cargo("test --locked --workspace -- --include-ignored")
+        .env("LLAMA_CPP_SOURCE", llama_cpp::source()?)
+        .run()
 }

@@ -103,8 +103,14 @@ pub(crate) const GGUF_NAMES: &[Binding] = &[
     bind("output", &[Role::Head]),
 ];
 
-/// Where a file that rotates adjacent elements keeps row `row` of the queries or keys.
+/// Where row `row` of the queries or keys goes when pairs that rotate together are made adjacent.
 pub(crate) fn interleaved_row(row: usize, head_dim: usize, rotary_dims: usize) -> usize {
     let (head, element, half) = (row - row % head_dim, row % head_dim, rotary_dims / 2);
     if element >= rotary_dims { row } else { head + 2 * (element % half) + element / half }
+}
+
+/// The inverse of [`interleaved_row`].
+pub(crate) fn split_row(row: usize, head_dim: usize, rotary_dims: usize) -> usize {
+    let (head, element, half) = (row - row % head_dim, row % head_dim, rotary_dims / 2);
+    if element >= rotary_dims { row } else { head + element % 2 * half + element / 2 }
 }

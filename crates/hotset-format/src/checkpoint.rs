@@ -7,7 +7,7 @@ use std::{
 
 use crate::{
     DType, ModelSpec, Program, Result, Role, Tensor, Weight,
-    binding::{Arrangement, Binding, interleaved_row},
+    binding::{Arrangement, Binding, split_row},
     config::Config,
     error::{invalid, unsupported},
     family::Family,
@@ -201,16 +201,17 @@ impl<'a> Finder<'a> {
             ));
         }
 
-        let (first, rows, head_dim) = (expert * together + before, outputs(weight), spec.head_dim);
+        let (first, rows) = (expert * together + before, outputs(weight));
         let tensor = if binding.arrangement == Arrangement::ByHead {
             let (stride, offset) = (together / spec.kv_heads, before / spec.kv_heads);
             let own = rows / spec.kv_heads;
             stored.select((0..rows).map(|row| row / own * stride + offset + row % own))
-        } else if let Some(dims) = interleaved_dims(self.family, spec, weight).filter(|_| self.gguf)
-        {
-            stored.select((0..rows).map(|row| first + interleaved_row(row, head_dim, dims)))
         } else {
             stored.slice(first..first + rows)
+        };
+        let tensor = match split_dims(self.family, spec, weight, self.gguf) {
+            Some(dims) => tensor.reordered(|at| split_row(at, spec.head_dim, dims)),
+            None => tensor,
         };
         let offset_norm =
             weight.is_norm() && !is_bias && !self.gguf && self.family.norm_offset != 0.0;
@@ -230,12 +231,16 @@ pub(crate) fn siblings(sorted_weights: &[Weight], layer: usize, role: Role) -> &
     &sorted_weights[start..end]
 }
 
-/// How many rows of each head of `weight` GGUF interleaves, if any.
-pub(crate) fn interleaved_dims(
+/// If a file keeps the rotating pairs of `weight` apart, how many elements of a head rotate.
+pub(crate) fn split_dims(
     family: &Family,
     spec: &ModelSpec,
     weight: &Weight,
+    gguf: bool,
 ) -> Option<usize> {
-    let rotates = matches!(weight.role, Role::Query | Role::Key) && family.gguf_interleaves;
-    spec.ropes.first().map(|rope| rope.dims).filter(|_| rotates)
+    let rotates = matches!(weight.role, Role::Query | Role::Key | Role::QueryNorm | Role::KeyNorm);
+    spec.ropes
+        .first()
+        .map(|rope| rope.dims)
+        .filter(|_| rotates && !(gguf && family.gguf_interleaves))
 }

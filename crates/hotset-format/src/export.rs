@@ -9,7 +9,7 @@ use std::{
 use crate::{
     Activation, Checkpoint, DType, Error, ModelSpec, Precision, Result, Tensor, TextSpec, Weight,
     binding::interleaved_row,
-    checkpoint::{Store, interleaved_dims, siblings},
+    checkpoint::{Store, siblings, split_dims},
     config::Config,
     error::{invalid, unsupported},
     family::Family,
@@ -147,10 +147,8 @@ fn entries(checkpoint: &Checkpoint, precision: Precision) -> Result<Vec<Entry>> 
 }
 
 fn in_gguf_order(checkpoint: &Checkpoint, weight: &Weight, tensor: &Tensor) -> Tensor {
-    let Some(dims) = interleaved_dims(checkpoint.family, &checkpoint.spec, weight) else {
-        return tensor.clone();
-    };
-    let mut rows: Vec<usize> = (0..weight.rows).collect();
-    rows.sort_by_key(|&row| interleaved_row(row, checkpoint.spec.head_dim, dims));
-    tensor.select(rows.into_iter())
+    match split_dims(checkpoint.family, &checkpoint.spec, weight, true) {
+        Some(dims) => tensor.reordered(|at| interleaved_row(at, checkpoint.spec.head_dim, dims)),
+        None => tensor.clone(),
+    }
 }

@@ -9,7 +9,8 @@ use crate::{
     limits,
 };
 
-/// A rotary embedding. Element `i` of a head pairs with element `i + dims / 2`.
+/// A rotary embedding. Adjacent elements of a head rotate together: a [`crate::Checkpoint`] reorders
+/// the queries and keys of files that pair each element with the one `dims / 2` later.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
     /// How many elements of a head rotate.

@@ -8,7 +8,7 @@ use rand_pcg::Pcg64Mcg;
 
 use crate::{
     Checkpoint, NormKind, Result, Role, Tensor, TextSpec, TokenKind, TokenizerData, Vocabulary,
-    VocabularyKind, config::Config, family::Family,
+    VocabularyKind, Weight, config::Config, family::Family,
 };
 
 impl Checkpoint {
@@ -39,6 +39,13 @@ impl Checkpoint {
             }
         }
         Ok(Self { family, spec, program, tensors, biases, files: Vec::new() })
+    }
+
+    /// Changes the values of one weight, which become f32.
+    pub fn edit(&mut self, weight: &Weight, edit: impl FnOnce(&mut [f32])) {
+        let mut values = self.tensor(weight).to_values();
+        edit(&mut values);
+        self.tensors.insert(*weight, Tensor::from_values(weight.cols, &values));
     }
 
     /// A SentencePiece vocabulary of this model's size: three markers, the bytes, and then every

@@ -116,6 +116,18 @@ impl Tensor {
         Self { rows: Rows::Listed(rows.map(|row| self.stored_row(row)).collect()), ..self.clone() }
     }
 
+    /// Takes row `source(at)` as row `at`, or for a single row does the same with its values.
+    pub(crate) fn reordered(&self, source: impl Fn(usize) -> usize) -> Self {
+        if self.rows() > 1 {
+            return self.select((0..self.rows()).map(source));
+        }
+        let values = self.to_values();
+        Self::from_values(
+            self.cols,
+            &(0..self.cols).map(|at| values[source(at)]).collect::<Vec<_>>(),
+        )
+    }
+
     /// Swaps the rows and columns of a stored float matrix.
     pub(crate) fn transposed(&self) -> Self {
         Self {

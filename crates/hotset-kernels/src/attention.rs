@@ -36,17 +36,20 @@ pub struct KvLayout {
 
 impl KvLayout {
     /// Bytes in a page: a whole number of cache lines.
+    #[inline]
     pub fn page_bytes(self) -> usize {
         self.value_row(KV_PAGE).start
     }
 
     /// The bytes of a page that hold the key of position `slot`, among others.
+    #[inline]
     pub fn key_tile(self, slot: usize) -> Range<usize> {
         let bytes = SCALES_BYTES + self.head_dim.div_ceil(2) * CACHE_LINE;
         slot / KV_TILE * bytes..(slot / KV_TILE + 1) * bytes
     }
 
     /// The bytes of a page that hold the value of position `slot`.
+    #[inline]
     pub fn value_row(self, slot: usize) -> Range<usize> {
         let bytes = self.head_dim.div_ceil(LANES) * HALVES;
         let start = self.key_tile(KV_PAGE).start + slot * bytes;
@@ -64,11 +67,13 @@ pub struct Attended {
 
 impl Attended {
     /// A query that sees the positions `visible`.
+    #[inline]
     pub fn new(visible: Range<usize>) -> Self {
         Self { visible, largest: f32::NEG_INFINITY, total: 0.0 }
     }
 
     /// What to multiply the query's sum by, once it has seen every page.
+    #[inline]
     pub fn normalizer(&self) -> f32 {
         1.0 / self.total
     }
@@ -277,7 +282,7 @@ struct Product<'a> {
 
 impl Product<'_> {
     #[inline(always)]
-    fn run<S: Simd>(self, s: S, vectors: usize, rows: usize, out: (&mut [f32], usize)) {
+    fn run<S: Simd>(&self, s: S, vectors: usize, rows: usize, out: (&mut [f32], usize)) {
         match vectors {
             1 => self.with_vectors::<S, 1>(s, rows, out),
             3 if const { S::WIDE } => self.with_vectors::<S, 3>(s, rows, out),
@@ -287,15 +292,21 @@ impl Product<'_> {
     }
 
     #[inline(always)]
-    fn with_vectors<S: Simd, const T: usize>(self, s: S, rows: usize, out: (&mut [f32], usize)) {
+    fn with_vectors<S: Simd, const T: usize>(&self, s: S, rows: usize, out: (&mut [f32], usize)) {
         match rows {
-            1 => vectorize!(s, self.block::<S, T, 1>(s, out)),
-            2 => vectorize!(s, self.block::<S, T, 2>(s, out)),
-            4 if const { S::WIDE } => vectorize!(s, self.block::<S, T, 4>(s, out)),
-            5 if const { S::WIDE } => vectorize!(s, self.block::<S, T, 5>(s, out)),
-            6 if const { S::WIDE } => vectorize!(s, self.block::<S, T, 6>(s, out)),
-            _ => vectorize!(s, self.block::<S, T, 3>(s, out)),
+            1 => self.outlined::<S, T, 1>(s, out),
+            2 => self.outlined::<S, T, 2>(s, out),
+            4 if const { S::WIDE } => self.outlined::<S, T, 4>(s, out),
+            5 if const { S::WIDE } => self.outlined::<S, T, 5>(s, out),
+            6 if const { S::WIDE } => self.outlined::<S, T, 6>(s, out),
+            _ => self.outlined::<S, T, 3>(s, out),
         }
+    }
+
+    /// Inlined into its caller, the loop would lose its registers to the code around it.
+    #[inline(never)]
+    fn outlined<S: Simd, const T: usize, const N: usize>(&self, s: S, out: (&mut [f32], usize)) {
+        vectorize!(s, self.block::<S, T, N>(s, out))
     }
 
     #[inline(always)]

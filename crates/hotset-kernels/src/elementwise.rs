@@ -3,7 +3,7 @@
 use crate::{
     Kernels,
     reduce::{dot, total},
-    simd::{LANES, Simd, first_lanes},
+    simd::{LANES, Simd},
 };
 
 /// The nonlinearity of a feed-forward.
@@ -110,19 +110,14 @@ impl Kernels {
         self.scale(x, 1.0 / sum);
     }
 
-    /// Rotates each head of `heads`: with `half = cos.len()`, element `i` pairs with `i + half`.
+    /// Rotates adjacent pairs at the start of each head: `x[i] = x[i] * cos[i] + x[i ^ 1] * sin[i]`.
     pub fn rotate(self, heads: &mut [f32], head_dim: usize, cos: &[f32], sin: &[f32]) {
         dispatch!(self, |s| {
-            let half = cos.len();
-            for head in heads.chunks_exact_mut(head_dim) {
-                for at in (0..half).step_by(LANES) {
-                    let (cos, sin) = (s.load(&cos[at..]), s.load(&sin[at..]));
-                    let (a, b) = (s.load(&head[at..]), s.load(&head[half + at..]));
-                    let first = s.sub(s.mul(a, cos), s.mul(b, sin));
-                    let second = s.add(s.mul(b, cos), s.mul(a, sin));
-                    s.store(first, &mut head[at..half]);
-                    s.store(s.select(first_lanes(half - at), second, b), &mut head[half + at..]);
-                }
+            let mut rest = heads;
+            while let Some((head, after)) = rest.split_at_mut_checked(head_dim) {
+                let x = &mut head[..cos.len()];
+                map_lanes!(s, x, cos, sin => s.fma(x, cos, s.mul(s.swap_pairs(x), sin)));
+                rest = after;
             }
         })
     }

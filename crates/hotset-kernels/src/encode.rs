@@ -15,7 +15,8 @@ pub(crate) struct Int8Block {
     pub quads: [i32; 8],
     pub scale: f32,
     /// For each group of the block: minus the zero point times the sum of its integers, or, for a
-    /// layout with minimums, the bits of the sum of its activations.
+    /// layout with minimums, the bits of the sum of its activations. A block that is one group
+    /// repeats its sum, times 16.
     pub sums: [i32; 2],
 }
 
@@ -27,6 +28,7 @@ enum Encoding {
 }
 
 impl Kernels {
+    #[inline]
     fn encoding(self, layout: Layout) -> Encoding {
         match layout {
             Layout::Blocks(blocks) => Encoding::Int8(blocks),
@@ -37,6 +39,7 @@ impl Kernels {
 
     /// Words in `cols` encoded activations. Blocks are encoded independently, so a row may be
     /// encoded in pieces that start at multiples of [`BLOCK`].
+    #[inline]
     pub fn encoded_len(self, layout: Layout, cols: usize) -> usize {
         let block_words = match self.encoding(layout) {
             Encoding::F32 => BLOCK,
@@ -47,11 +50,13 @@ impl Kernels {
     }
 
     /// Whether encoding for `layout` rounds the activations.
+    #[inline]
     pub fn encoding_rounds(self, layout: Layout) -> bool {
         self.encoding(layout) != Encoding::F32
     }
 
     /// Encodes one token's activations for [`Self::matmul`] with weights in `layout`.
+    #[inline]
     pub fn encode(self, layout: Layout, x: &[f32], out: &mut [u32]) {
         self.encode_with::<false>(layout, x, out, &mut []);
     }
@@ -143,7 +148,8 @@ fn to_int8<S: Simd, const LOSS: bool>(
             }
         }
         let sums = if form.group() == BLOCK {
-            [s.sum(s.add(rounded[0], rounded[1])), 0.0]
+            let sum = s.sum(s.add(rounded[0], rounded[1]));
+            [sum, 16.0 * sum]
         } else {
             [s.sum(rounded[0]), s.sum(rounded[1])]
         };

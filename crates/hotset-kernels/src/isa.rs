@@ -90,11 +90,12 @@ impl Kernels {
     }
 
     /// Every set of kernels that this CPU can run, slowest first.
-    pub fn available() -> impl Iterator<Item = Self> {
+    pub fn available() -> impl Iterator<Item = Self> + Clone {
         Isa::ALL.into_iter().filter_map(Self::detect)
     }
 
     /// The instruction set in use.
+    #[inline]
     pub fn isa(self) -> Isa {
         match self.backend {
             Backend::Portable(_) => Isa::Portable,

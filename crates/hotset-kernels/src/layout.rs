@@ -89,6 +89,17 @@ pub(crate) const FORMS: [Form; 13] = [
     table(Scaling::Nested(32)),
 ];
 
+/// For each form, the bytes in a span of each number of blocks.
+static SPAN_BYTES: [[usize; SPAN + 1]; FORMS.len()] = {
+    let (mut table, mut at) = ([[0; SPAN + 1]; FORMS.len()], 0);
+    while at < FORMS.len() * (SPAN + 1) {
+        let (form, blocks) = (at / (SPAN + 1), at % (SPAN + 1));
+        table[form][blocks] = FORMS[form].span_bytes(blocks);
+        at += 1;
+    }
+    table
+};
+
 /// Evaluates `$body` with the constant `$form` as the index in [`FORMS`] of `$blocks`.
 macro_rules! with_form {
     ($blocks:expr, |$form:ident| $body:expr) => {
@@ -129,6 +140,11 @@ impl Form {
 
     pub const fn nested(self) -> bool {
         matches!(self.scaling, Scaling::Nested(_))
+    }
+
+    /// Whether a block is one run of 4-bit numbers.
+    pub const fn plain_nibbles(self) -> bool {
+        self.bits == 4 && !self.table && self.group() == BLOCK
     }
 
     /// Codes split into at most two fields, each a power of two wide, so that none crosses a byte.
@@ -207,18 +223,20 @@ impl Blocks {
 
 impl Layout {
     /// Bytes in a tile of `cols` columns: a whole number of cache lines.
+    #[inline]
     pub fn tile_bytes(self, cols: usize) -> usize {
         match self {
             Self::F32 => cols.next_multiple_of(2) * CACHE_LINE,
             Self::F16 | Self::BF16 => cols.div_ceil(2) * CACHE_LINE,
             Self::Blocks(blocks) => {
-                let (form, count) = (blocks.form(), cols.div_ceil(BLOCK));
-                count / SPAN * form.span_bytes(SPAN) + form.span_bytes(count % SPAN)
+                let (spans, count) = (&SPAN_BYTES[blocks.index], cols.div_ceil(BLOCK));
+                count / SPAN * spans[SPAN] + spans[count % SPAN]
             }
         }
     }
 
     /// Bytes in the tiles that hold `rows` rows.
+    #[inline]
     pub fn matrix_bytes(self, rows: usize, cols: usize) -> usize {
         rows.div_ceil(TILE_ROWS) * self.tile_bytes(cols)
     }
@@ -230,11 +248,25 @@ pub struct Tiles<'a> {
     pub(crate) layout: Layout,
     pub(crate) cols: usize,
     pub(crate) bytes: &'a [u8],
+    pub(crate) lookahead: usize,
 }
 
 impl<'a> Tiles<'a> {
+    /// The lookahead that suits weights in the L3 cache, and the default.
+    pub const CACHE_LOOKAHEAD: usize = 3 << 10;
+    /// The lookahead that suits weights of which some come from DRAM.
+    pub const RAM_LOOKAHEAD: usize = 16 << 10;
+
     /// Views `bytes`, which [`Layout::pack_row`] filled.
+    #[inline]
     pub fn new(layout: Layout, cols: usize, bytes: &'a [u8]) -> Self {
-        Self { layout, cols, bytes }
+        Self { layout, cols, bytes, lookahead: Self::CACHE_LOOKAHEAD }
+    }
+
+    /// Has a product prefetch this many bytes ahead. It does so past the last tile too, so lay
+    /// matrices out in their order of use.
+    #[inline]
+    pub fn with_lookahead(self, lookahead: usize) -> Self {
+        Self { lookahead, ..self }
     }
 }

@@ -40,6 +40,6 @@ pub use attention::{Attended, KV_PAGE, KV_TILE, KvLayout};
 pub use elementwise::Activation;
 pub use isa::{Isa, IsaError, Kernels};
 pub use layout::{BLOCK, Blocks, Layout, Levels, Scaling, TILE_ROWS, Tiles};
-pub use matmul::{Output, PREFETCH_BYTES};
-pub use memory::{CACHE_LINE, flush, prefetch};
+pub use matmul::Output;
+pub use memory::{CACHE_LINE, KNOB, flush, knob, prefetch};
 pub use pack::{Codes, Row};

@@ -2,13 +2,24 @@
 #![allow(unsafe_code)]
 
 #[cfg(target_arch = "x86_64")]
-use std::arch::x86_64::{_MM_HINT_T0, _mm_clflush, _mm_mfence, _mm_prefetch};
+use std::arch::{
+    asm,
+    x86_64::{_MM_HINT_T0, _mm_clflush, _mm_mfence, _mm_prefetch},
+};
 
 use crate::{Kernels, simd::Simd};
 
 /// Bytes in a cache line.
 pub const CACHE_LINE: usize = 64;
 
+#[allow(missing_docs)]
+pub static KNOB: [std::sync::atomic::AtomicUsize; 8] =
+    [const { std::sync::atomic::AtomicUsize::new(0) }; 8];
+#[allow(missing_docs)]
+#[inline(always)]
+pub fn knob(i: usize) -> usize {
+    KNOB[i].load(std::sync::atomic::Ordering::Relaxed)
+}
 /// Asks for the line at `address`, which need not be valid.
 #[inline(always)]
 pub(crate) fn prefetch_line(address: *const u8) {
@@ -41,13 +52,27 @@ pub fn flush(bytes: &[u8]) -> bool {
 }
 
 impl Kernels {
+    /// Starts taking `bytes` from other cores' caches, so that writing them later need not wait.
+    #[inline]
+    pub fn prefetch_to_write(self, bytes: &[u8]) {
+        #[cfg(target_arch = "x86_64")]
+        for line in bytes.chunks(CACHE_LINE).filter(|_| self.isa() != crate::Isa::Portable) {
+            // SAFETY: a hint that never faults, which every CPU with AVX2 accepts.
+            unsafe {
+                asm!("prefetchw [{}]", in(reg) line.as_ptr(), options(nostack, preserves_flags, readonly))
+            };
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = bytes;
+    }
+
     /// Reads `bytes` as fast as this core can, to measure bandwidth. Returns a digest of them.
     pub fn read_through(self, bytes: &[u8]) -> i32 {
         dispatch!(self, |s| {
             let mut digests = [s.splat_int(0); 4];
             for lines in bytes.as_chunks::<CACHE_LINE>().0.as_chunks::<4>().0 {
                 for (digest, line) in digests.iter_mut().zip(lines) {
-                    prefetch_line(line.as_ptr().wrapping_add(4096));
+                    prefetch_line(line.as_ptr().wrapping_add(crate::Tiles::RAM_LOOKAHEAD));
                     *digest = s.or(*digest, s.load_int(line));
                 }
             }

@@ -27,7 +27,19 @@ impl Kernels {
     pub fn first_reaching(self, x: &[f32], threshold: f32) -> Option<usize> {
         dispatch!(self, |s| {
             let (whole, tail) = x.as_chunks::<LANES>();
-            for (index, values) in whole.iter().enumerate() {
+            // Hits are rare, so first pass over four vectors to a branch.
+            let mut skipped = 0;
+            for group in whole.as_chunks::<4>().0 {
+                let mut reached = 0;
+                for values in group {
+                    reached |= s.not_less(s.load(values), s.splat(threshold));
+                }
+                if reached != 0 {
+                    break;
+                }
+                skipped += 4;
+            }
+            for (index, values) in (skipped..).zip(&whole[skipped..]) {
                 let reached = s.not_less(s.load(values), s.splat(threshold));
                 if reached != 0 {
                     return Some(index * LANES + reached.trailing_zeros() as usize);

@@ -47,7 +47,7 @@ pub struct Worker {
 /// and bound its error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Screen {
-    /// The directions of the hidden state that are corrected exactly.
+    /// The most directions of the hidden state that are corrected exactly.
     pub directions: usize,
 }
 
@@ -55,9 +55,9 @@ impl Screen {
     /// The layout of the copy.
     pub const LAYOUT: Layout = Layout::Blocks(Blocks::FOUR_BIT);
 
-    /// A column for each direction, and two for the bound.
+    /// A column for each direction, and one for the bound.
     pub fn side_columns(self) -> usize {
-        self.directions + 2
+        self.directions + 1
     }
 
     /// Bytes in the screen of `rows` rows of a head.

@@ -10,7 +10,7 @@ use std::{
 use hotset_kernels::{CACHE_LINE, flush};
 use hotset_topology::{
     os::{self, DramCounter, Region},
-    probe::{median, read_bandwidth},
+    probe::median,
 };
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
@@ -55,7 +55,7 @@ pub struct Timings {
     pub latency: Option<[Duration; 2]>,
     /// Weights and KV cache read for one token, on average.
     pub bytes_per_token: f64,
-    /// Bytes a second that the same cores read from a plain array of that size.
+    /// Bytes a second at which the workers read their weights when they do nothing else.
     pub roofline: f64,
     /// The share of the bytes read that came from DRAM, where the hardware counts them.
     pub dram_share: Option<f64>,
@@ -85,9 +85,8 @@ impl Engine {
         let cpus: Vec<usize> = plan.workers.iter().filter_map(|worker| worker.cpu).collect();
         let kv_bytes =
             plan.total(|w| w.kv_bytes) as f64 * (work.depth as f64 + work.tokens as f64 / 2.0);
-        let step_bytes = plan.total(|w| w.token_bytes) as f64 + work.batch as f64 * kv_bytes;
-        let mut timings =
-            Timings { bytes_per_token: step_bytes / work.batch as f64, ..Timings::default() };
+        let unread = plan.total(|w| w.weight_bytes - w.token_bytes) as f64;
+        let mut timings = Timings::default();
 
         let sequences = (0..work.batch).map(|_| self.sequence()).collect::<Result<_>>()?;
         let mut bench = Bench { engine: self, work, sequences, steps: Vec::new() };
@@ -97,22 +96,54 @@ impl Engine {
             timings.prefill_profile = bench.profile(Bench::prefill)?;
         }
         if work.tokens > 0 {
+            bench.decode(false)?;
+            timings.bytes_per_token =
+                (bench.engine.streamed_bytes() - unread) / work.batch as f64 + kv_bytes;
             bench.time_decoding(&mut timings, &cpus)?;
         }
 
-        let kernels = self.model.kernels;
-        let cpus = if cpus.is_empty() { os::allowed_cpus().unwrap_or(vec![0]) } else { cpus };
-        const LARGEST_PROBE: f64 = 1e9;
-        let (bytes, time) = (step_bytes.min(LARGEST_PROBE) as usize, Duration::from_millis(60));
-        timings.roofline = read_bandwidth(&cpus, bytes, time, |bytes| kernels.read_through(bytes))?;
+        timings.roofline = self.roofline();
         Ok(timings)
+    }
+
+    /// The rate at which the workers read their weights when they do nothing else.
+    fn roofline(&self) -> f64 {
+        let (model, start, mut rates) = (&self.model, Instant::now(), Vec::new());
+        let mut states = vec![0; model.shards.len()];
+        while rates.len() < 5 || start.elapsed() < Duration::from_millis(30) {
+            let (pass, streamed) = (Instant::now(), |worker| self.streamed(worker));
+            lock(&self.pool).run(&mut states, 1, |seat, digest| {
+                *digest = streamed(seat.index())
+                    .fold(0, |all, bytes| all ^ model.kernels.read_through(bytes));
+            });
+            rates.push(self.streamed_bytes() / pass.elapsed().as_secs_f64());
+        }
+        median(&mut rates)
+    }
+
+    fn streamed_bytes(&self) -> f64 {
+        (0..self.model.shards.len())
+            .flat_map(|worker| self.streamed(worker))
+            .map(<[u8]>::len)
+            .sum::<usize>() as f64
+    }
+
+    /// The weights that `worker` streams through for a greedy token.
+    fn streamed(&self, worker: usize) -> impl Iterator<Item = &[u8]> {
+        let screen = self.model.screen.as_ref();
+        let head = screen.map(|screen| screen.bytes(worker)).or(self
+            .model
+            .head
+            .get(worker)
+            .map(|head| head.bytes()));
+        [self.model.shards[worker].bytes()].into_iter().chain(head)
     }
 }
 
 /// The time that workers pinned to `cpus` take to meet once.
 pub fn measure_barrier(cpus: &[usize]) -> Result<Duration> {
     let pool = crate::pool::Pool::shared(&cpus.iter().copied().map(Some).collect::<Vec<_>>())?;
-    const MEETINGS: u32 = 2000;
+    const MEETINGS: u32 = 200;
     let time = |_| {
         let start = Instant::now();
         lock(&pool).run(&mut vec![(); cpus.len()], 1, |seat, ()| {
@@ -126,7 +157,6 @@ pub fn measure_barrier(cpus: &[usize]) -> Result<Duration> {
 impl Bench<'_> {
     fn time_decoding(&mut self, timings: &mut Timings, cpus: &[usize]) -> Result<()> {
         let warm = |bench: &mut Self| bench.decode(false);
-        warm(self)?;
         self.steps.clear();
         let counters = self.engine.on_each_worker(|_| Ok(DramCounter::start()))?;
         timings.decode = Some(self.median_of(warm)?);
@@ -222,12 +252,8 @@ impl Bench<'_> {
     }
 
     fn flush_weights(&self) -> Result<()> {
-        let model = &self.engine.model;
-        let flushed = self.engine.on_each_worker(|worker| {
-            let head = model.head.get(worker).map(|head| head.bytes());
-            let screen = model.screen.as_ref().map(|screen| screen.shards[worker].bytes());
-            Ok([model.shards[worker].bytes()].into_iter().chain(head).chain(screen).all(flush))
-        })?;
+        let engine = &*self.engine;
+        let flushed = engine.on_each_worker(|worker| Ok(engine.streamed(worker).all(flush)))?;
         if flushed[0] {
             Ok(())
         } else {

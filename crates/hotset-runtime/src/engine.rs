@@ -26,14 +26,14 @@ use crate::{
 /// A model packed into its workers' arenas.
 pub struct Engine {
     pub(crate) model: Model,
-    pool: Arc<Mutex<Pool>>,
+    pub(crate) pool: Arc<Mutex<Pool>>,
     scratch: Vec<Scratch>,
     deal: Deal,
     /// The screen serves rows that want at most this many logits. It is lowered where the screen
     /// turns out to rule out too little.
     screened_up_to: usize,
-    /// Screened outputs since the last such decision, and the exact rows that they took.
-    screen_record: (usize, usize),
+    /// What the screen has lately cost beyond the whole head, in readings of that.
+    screen_debt: f64,
 }
 
 impl Engine {
@@ -42,7 +42,7 @@ impl Engine {
         let cpus: Vec<_> = plan.workers.iter().map(|worker| worker.cpu).collect();
         let mut engine = Self {
             screened_up_to: plan.screen.map_or(0, |_| MAX_BEST),
-            screen_record: (0, 0),
+            screen_debt: 0.0,
             model: Model::new(checkpoint, plan, kernels)?,
             pool: Pool::shared(&cpus)?,
             scratch: Vec::new(),
@@ -50,7 +50,7 @@ impl Engine {
         };
         let model = &engine.model;
         let loaded = engine.on_each_worker(|worker| {
-            Ok((Shard::load(&model.checkpoint, &model.items, worker)?, Scratch::new(model)?))
+            Ok((Shard::load(model, &model.items, worker)?, Scratch::new(model)?))
         })?;
         for (shard, (scratch, outbox_words)) in loaded {
             lock(&engine.pool).reserve_outboxes(outbox_words)?;
@@ -76,11 +76,6 @@ impl Engine {
         Sequence::new(CacheShape::new(spec, context), spec.vocab, context, spec.context)
     }
 
-    /// Builds now what the first greedy token would otherwise wait for: the screen, or the head.
-    pub fn prepare(&mut self) -> Result<()> {
-        self.prepare_for(Want::Best { count: 1, penalty: 1.0, vocab: self.spec().vocab })
-    }
-
     pub(crate) fn on_each_worker<T: Send>(
         &self,
         make: impl Fn(usize) -> io::Result<T> + Sync,
@@ -99,12 +94,11 @@ impl Engine {
             let basis = Basis::new(&self.model, shape, states);
             let shards =
                 self.on_each_worker(|worker| ScreenShard::build(&self.model, &basis, worker))?;
-            self.model.screen = Some(Screen { basis, shards });
+            self.model.screen = Some(Screen::new(&self.model, basis, shards));
         } else if !screened && want != Want::Hidden && self.model.head.is_empty() {
-            let (checkpoint, head) =
-                (&self.model.checkpoint, [Item::Matrix(self.plan().head.clone())]);
+            let head = [Item::Matrix(self.plan().head.clone())];
             self.model.head =
-                self.on_each_worker(|worker| Shard::load(checkpoint, &head, worker))?;
+                self.on_each_worker(|worker| Shard::load(&self.model, &head, worker))?;
         }
         Ok(())
     }
@@ -176,22 +170,25 @@ impl Engine {
 
     /// Gives the screen up for this many logits, if its exact rows cost more than it saves.
     fn judge_screen(&mut self, outputs: usize, wanted: usize) {
-        const OUTPUTS_TO_JUDGE: usize = 64;
-        /// Gathering a row costs about as much as streaming this many.
-        const GATHER_COST: usize = 6;
+        /// How far the screen may fall behind, in readings of the whole head. That is about what
+        /// packing the head would cost.
+        const PATIENCE: f64 = 8.0;
+        let (Some(screen), ModelSpec { vocab, width, .. }) = (self.plan().screen, self.spec())
+        else {
+            return;
+        };
+        let whole = self.model.head_layout().matrix_bytes(*vocab, *width) as f64;
+        // In bytes streamed: a gathered row is packed before it is multiplied, and is seldom in cache.
+        let stream_speed = if self.plan().cached_positions().is_some() { 3.0 } else { 1.0 };
+        let row_cost = stream_speed * (600.0 + 4.0 * whole / *vocab as f64);
         let exact_rows: usize = self.scratch.iter().map(|scratch| scratch.results.exact_rows).sum();
-        let (outputs, exact_rows) =
-            (self.screen_record.0 + outputs, self.screen_record.1 + exact_rows);
-        self.screen_record = (outputs, exact_rows);
-        if let Some(screen) = self.plan().screen.filter(|_| outputs >= OUTPUTS_TO_JUDGE) {
-            let ModelSpec { vocab, width, .. } = *self.spec();
-            let whole = self.model.head_layout().matrix_bytes(vocab, width);
-            if screen.bytes(vocab, width) + GATHER_COST * exact_rows / outputs * (whole / vocab)
-                > whole
-            {
-                self.screened_up_to = wanted - 1;
-            }
-            self.screen_record = (0, 0);
+        let cost = (outputs * screen.bytes(*vocab, *width)) as f64 + exact_rows as f64 * row_cost;
+        self.screen_debt = (self.screen_debt + cost / whole - outputs as f64).max(-PATIENCE);
+        if self.screen_debt > PATIENCE {
+            (self.screened_up_to, self.screen_debt) = (wanted - 1, 0.0);
+        }
+        if self.screened_up_to == 0 {
+            self.model.screen = None;
         }
     }
 

@@ -33,6 +33,12 @@ pub enum Error {
     #[error("{0}")]
     Invalid(String),
     /// The operating system refused memory or a thread.
-    #[error("cannot get memory or threads from the system: {0}")]
-    System(#[from] std::io::Error),
+    #[error("cannot get memory or threads from the system ({0}); a smaller --ctx reserves less")]
+    System(std::io::Error),
+}
+
+impl From<std::io::Error> for Error {
+    fn from(cause: std::io::Error) -> Self {
+        Self::System(cause)
+    }
 }

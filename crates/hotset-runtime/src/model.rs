@@ -3,7 +3,7 @@
 use std::{io, sync::Arc};
 
 use hotset_format::{Activation, Checkpoint, DType, Input, ModelSpec, Rope, Step, Tensor};
-use hotset_kernels::{self as kernels, Kernels, Layout};
+use hotset_kernels::{self as kernels, Kernels, Layout, Tiles};
 use hotset_plan::{Plan, Sharded, layout_of};
 
 use crate::{
@@ -63,7 +63,7 @@ impl Model {
             ropes: spec
                 .ropes
                 .iter()
-                .map(|rope| RopeTable::new(rope, plan.context))
+                .map(|rope| RopeTable::new(rope, spec.head_dim, plan.context))
                 .collect::<io::Result<_>>()?,
             items: items.into_inner(),
             shards: Vec::new(),
@@ -91,6 +91,17 @@ impl Model {
         self.shards[0].part(item).layout()
     }
 
+    /// How far ahead to prefetch weights.
+    pub fn lookahead(&self) -> usize {
+        if kernels::knob(0) > 0 {
+            return kernels::knob(0);
+        }
+        // Others use the cache too, so a model that fills it does not stay in it.
+        let is_small =
+            self.plan.workers.iter().all(|worker| 4 * worker.weight_bytes < 3 * worker.budget);
+        if is_small { Tiles::CACHE_LOOKAHEAD } else { Tiles::RAM_LOOKAHEAD }
+    }
+
     pub fn head_layout(&self) -> Layout {
         layout_of(self.plan.head.dtype)
     }
@@ -105,33 +116,39 @@ impl Model {
     }
 }
 
-/// Cosines and sines by position, computed as sequences reach them.
+/// Each position's turn, in the form that [`Kernels::rotate`] takes. Filled as sequences grow.
 pub(crate) struct RopeTable {
     frequencies: Vec<f32>,
     magnitude: f32,
+    /// The elements that rotate, and those after them that fill a vector.
+    len: usize,
     values: Buffer<f32>,
     positions: usize,
 }
 
 impl RopeTable {
-    fn new(rope: &Rope, context: usize) -> io::Result<Self> {
-        let values = Buffer::new(context * rope.dims)?;
+    fn new(rope: &Rope, head_dim: usize, context: usize) -> io::Result<Self> {
+        let len = rope.dims.next_multiple_of(kernels::TILE_ROWS).min(head_dim);
+        let values = Buffer::new(context * 2 * len)?;
         Ok(Self {
             frequencies: rope.frequencies(),
             magnitude: rope.magnitude,
+            len,
             values,
             positions: 0,
         })
     }
 
     pub fn extend_to(&mut self, positions: usize) {
-        let half = self.frequencies.len();
         for position in self.positions..positions {
             let (cosines, sines) =
-                self.values[2 * half * position..][..2 * half].split_at_mut(half);
-            for ((cos, sin), frequency) in cosines.iter_mut().zip(sines).zip(&self.frequencies) {
-                let (sine, cosine) = (position as f32 * frequency).sin_cos();
-                (*cos, *sin) = (cosine * self.magnitude, sine * self.magnitude);
+                self.values[2 * self.len * position..][..2 * self.len].split_at_mut(self.len);
+            cosines.fill(1.0);
+            let pairs = cosines.as_chunks_mut().0.iter_mut().zip(sines.as_chunks_mut().0);
+            for ((cosines, sines), frequency) in pairs.zip(&self.frequencies) {
+                let (sin, cos) = (position as f32 * frequency).sin_cos();
+                (*cosines, *sines) =
+                    ([cos * self.magnitude; 2], [-sin * self.magnitude, sin * self.magnitude]);
             }
         }
         self.positions = self.positions.max(positions);
@@ -139,7 +156,6 @@ impl RopeTable {
 
     #[inline]
     pub fn at(&self, position: usize) -> (&[f32], &[f32]) {
-        let half = self.frequencies.len();
-        self.values[2 * half * position..][..2 * half].split_at(half)
+        self.values[2 * self.len * position..][..2 * self.len].split_at(self.len)
     }
 }

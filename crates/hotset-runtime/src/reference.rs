@@ -120,11 +120,9 @@ impl Reference<'_> {
                 for (pair, frequency) in frequencies.iter().enumerate() {
                     let (sin, cos) = (position as f32 * frequency).sin_cos();
                     for head in row.chunks_mut(head_dim) {
-                        let (a, b) = (
-                            head[pair] * rope.magnitude,
-                            head[pair + rope.dims / 2] * rope.magnitude,
-                        );
-                        (head[pair], head[pair + rope.dims / 2]) =
+                        let [a, b] =
+                            [head[2 * pair], head[2 * pair + 1]].map(|x| x * rope.magnitude);
+                        (head[2 * pair], head[2 * pair + 1]) =
                             (a * cos - b * sin, b * cos + a * sin);
                     }
                 }

@@ -3,10 +3,12 @@
 use std::{io, ops::Range};
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use hotset_format::{Checkpoint, DType, Role, Tensor, Unpacked, Weight};
+use hotset_format::{DType, Role, Tensor, Unpacked, Weight};
 use hotset_kernels::{CACHE_LINE, Codes, Layout, Row, TILE_ROWS, Tiles};
 use hotset_plan::{Sharded, layout_of};
 use hotset_topology::os::Region;
+
+use crate::model::Model;
 
 /// A matrix or a vector of the model. Steps refer to them by their index in reading order.
 #[derive(Debug)]
@@ -25,12 +27,14 @@ struct Place {
     layout: Layout,
     cols: usize,
     tile_bytes: usize,
+    longest_row: f32,
 }
 
 #[derive(Debug)]
 pub(crate) struct Shard {
     arena: Region,
     places: Vec<Place>,
+    lookahead: usize,
 }
 
 /// A worker's rows of one matrix.
@@ -38,6 +42,7 @@ pub(crate) struct Shard {
 pub(crate) struct Part<'a> {
     place: &'a Place,
     arena: &'a [u8],
+    lookahead: usize,
 }
 
 impl<'a> Part<'a> {
@@ -50,6 +55,11 @@ impl<'a> Part<'a> {
         self.place.layout
     }
 
+    /// For the head, no less than the length of any of these rows.
+    pub fn longest_row(&self) -> f32 {
+        self.place.longest_row
+    }
+
     /// The tiles and biases of `rows`, which start at a tile.
     #[inline]
     pub fn tiles(&self, rows: Range<usize>) -> (Tiles<'a>, Option<&'a [f32]>) {
@@ -57,19 +67,23 @@ impl<'a> Part<'a> {
         let rows = rows.start - self.place.rows.start..rows.end - self.place.rows.start;
         let bytes = rows.start / TILE_ROWS * tile_bytes..rows.end.div_ceil(TILE_ROWS) * tile_bytes;
         let bias = (!bias.is_empty()).then(|| &cast_slice(&self.arena[bias.clone()])[rows.start..]);
-        (Tiles::new(*layout, *cols, &self.arena[values.clone()][bytes]), bias)
+        (
+            Tiles::new(*layout, *cols, &self.arena[values.clone()][bytes])
+                .with_lookahead(self.lookahead),
+            bias,
+        )
     }
 
-    /// What its worker reads next.
+    /// What its worker reads next, and multiplying this has not prefetched.
     pub fn following(&self) -> &'a [u8] {
-        &self.arena[self.place.values.end..]
+        self.arena.get(self.place.values.end + self.lookahead..).unwrap_or_default()
     }
 }
 
 impl Shard {
     /// Packs `worker`'s rows of `items`. Called on that worker, so that the memory is near it.
-    pub fn load(checkpoint: &Checkpoint, items: &[Item], worker: usize) -> io::Result<Self> {
-        let mut end = 0;
+    pub fn load(model: &Model, items: &[Item], worker: usize) -> io::Result<Self> {
+        let (checkpoint, mut end) = (&model.checkpoint, 0);
         let mut reserve = |bytes: usize| {
             let start = end;
             end += bytes.next_multiple_of(CACHE_LINE);
@@ -83,23 +97,41 @@ impl Shard {
                     .map_or(0, |_| rows.len().next_multiple_of(TILE_ROWS));
                 let (bias, values, cols) =
                     (reserve(4 * biases), reserve(matrix.bytes(worker)), matrix.weight.cols);
-                Place { bias, values, rows, layout, cols, tile_bytes: layout.tile_bytes(cols) }
+                Place {
+                    bias,
+                    values,
+                    rows,
+                    layout,
+                    cols,
+                    tile_bytes: layout.tile_bytes(cols),
+                    longest_row: f32::INFINITY,
+                }
             }
             Item::Vector(vector) => {
                 let values = reserve(4 * vector.rows * vector.cols);
                 let has_bias = checkpoint.spec().norm == hotset_format::NormKind::Layer;
                 let bias = reserve(if has_bias { values.len() } else { 0 });
-                Place { bias, values, rows: 0..0, layout: Layout::F32, cols: 0, tile_bytes: 0 }
+                Place {
+                    bias,
+                    values,
+                    rows: 0..0,
+                    layout: Layout::F32,
+                    cols: 0,
+                    tile_bytes: 0,
+                    longest_row: 0.0,
+                }
             }
         };
-        let places: Vec<Place> = items.iter().map(place).collect();
+        let mut places: Vec<Place> = items.iter().map(place).collect();
 
         let (mut arena, mut packer) = (Region::dense(end)?, Packer::default());
-        for (item, place) in items.iter().zip(&places) {
+        for (item, place) in items.iter().zip(&mut places) {
             let bias = match item {
                 Item::Matrix(matrix) => {
                     let rows = checkpoint.tensor(&matrix.weight).slice(place.rows.clone());
-                    packer.pack(&rows, matrix.dtype, &mut arena[place.values.clone()]);
+                    let measure = matches!(matrix.weight.role, Role::Head | Role::Embedding);
+                    place.longest_row =
+                        packer.pack(&rows, matrix.dtype, &mut arena[place.values.clone()], measure);
                     checkpoint.bias(&matrix.weight).map(|bias| bias.slice(place.rows.clone()))
                 }
                 Item::Vector(vector) => {
@@ -116,12 +148,12 @@ impl Shard {
             let values = bias.map(|bias| bias.to_values()).unwrap_or_default();
             cast_slice_mut(&mut arena[place.bias.clone()])[..values.len()].copy_from_slice(&values);
         }
-        Ok(Self { arena, places })
+        Ok(Self { arena, places, lookahead: model.lookahead() })
     }
 
     #[inline]
     pub fn part(&self, item: usize) -> Part<'_> {
-        Part { place: &self.places[item], arena: &self.arena }
+        Part { place: &self.places[item], arena: &self.arena, lookahead: self.lookahead }
     }
 
     /// A vector's values, and its bias if its kind has one.
@@ -141,25 +173,35 @@ impl Shard {
 pub(crate) struct Packer(pub Unpacked);
 
 impl Packer {
-    /// Packs every row of `tensor` as `dtype`, and lets go of the file's pages as it goes.
-    pub fn pack(&mut self, tensor: &Tensor, dtype: DType, tiles: &mut [u8]) {
+    /// Packs every row of `tensor` as `dtype`, and lets go of the file's pages as it goes. With
+    /// `measure`, returns a bound on the rows' lengths.
+    fn pack(&mut self, tensor: &Tensor, dtype: DType, tiles: &mut [u8], measure: bool) -> f32 {
         /// Rows that are converted at a time, few enough to stay in cache.
         const BAND: usize = 4 * TILE_ROWS;
         /// Bounds how much of a large tensor is in memory twice.
         const RELEASE_EVERY: usize = 128 * BAND;
         let (layout, cols) = (layout_of(dtype), tensor.cols());
-        let tile_bytes = layout.tile_bytes(cols);
+        let (tile_bytes, mut longest) = (layout.tile_bytes(cols), 0.0);
         for (index, tiles) in tiles.chunks_mut(BAND / TILE_ROWS * tile_bytes).enumerate() {
             let end = tensor.rows().min((index + 1) * BAND);
             let band = tensor.slice(index * BAND..end).to_dtype(dtype);
             for row in 0..band.rows() {
                 let tile = &mut tiles[row / TILE_ROWS * tile_bytes..][..tile_bytes];
                 self.pack_row((dtype, layout), cols, band.row(row), tile, row % TILE_ROWS);
+                if measure {
+                    // A NaN must not be lost.
+                    longest = std::cmp::max_by(
+                        longest,
+                        dtype.length_bound(&self.0).abs(),
+                        f32::total_cmp,
+                    );
+                }
             }
             if end % RELEASE_EVERY == 0 || end == tensor.rows() {
                 tensor.slice((end - 1) / RELEASE_EVERY * RELEASE_EVERY..end).release();
             }
         }
+        longest
     }
 
     #[inline]

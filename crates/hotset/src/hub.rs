@@ -178,7 +178,9 @@ impl<'a> Repository<'a> {
             Some(path) => return Ok(Some(path)),
             None if known_absent.as_ref().is_some_and(|marker| marker.exists()) => return Ok(None),
             None if self.offline => {
-                return Err(self.failure(format!("{file} is not cached, and HF_HUB_OFFLINE is set")));
+                return Err(
+                    self.failure(format!("{file} is not cached, and HF_HUB_OFFLINE is set"))
+                );
             }
             None => {}
         }

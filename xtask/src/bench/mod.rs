@@ -3,7 +3,6 @@
 
 mod cases;
 mod engines;
-mod llama_cpp;
 mod report;
 
 use std::path::{Path, PathBuf};
@@ -13,7 +12,10 @@ use cases::Case;
 use engines::{Conditions, Peer};
 use report::{Row, Series};
 
-use crate::shell::{Run, built, command, release_binary};
+use crate::{
+    llama_cpp,
+    shell::{Run, built, command, release_binary},
+};
 
 #[derive(clap::Args)]
 pub struct Args {

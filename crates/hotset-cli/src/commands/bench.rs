@@ -104,7 +104,7 @@ pub fn run(args: Args, json: bool) -> Result<()> {
         let dram = dram_share
             .map_or("no DRAM counter".into(), |share| format!("{:.0}% from DRAM", 100.0 * share));
         show!(
-            "reads    {gb_s:>9.1} GB/s   {:.1} MB a token; a plain read of that gets {roofline:.1} GB/s; {dram}",
+            "reads    {gb_s:>9.1} GB/s   {:.1} MB a token; a plain read of the weights gets {roofline:.1} GB/s; {dram}",
             bytes_per_token / 1e6
         )?;
     }

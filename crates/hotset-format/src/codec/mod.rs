@@ -6,7 +6,7 @@ mod unpack;
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 pub use unpack::Unpacked;
 
-use crate::{DType, Levels};
+use crate::{BlockForm, DType, Levels};
 
 /// Values that are converted at a time, on the stack.
 const CHUNK: usize = 256;
@@ -36,10 +36,7 @@ impl DType {
     fn dequantize(self, row: &[u8], out: &mut [f32], parts: &mut Unpacked) {
         let Some(form) = self.block_form() else { return };
         parts.fill(self, row);
-        let float = |bits: u16| match form.bf16_scales {
-            true => bf16::from_bits(bits).to_f32(),
-            false => f16::from_bits(bits).to_f32_const(),
-        };
+        let float = |bits: u16| scale_of(form, bits);
         let group_len = form.group.unwrap_or(self.block_len());
         let groups_log = (self.block_len() / group_len).ilog2();
         let groups = out.chunks_mut(group_len).zip(parts.codes.chunks(group_len));
@@ -63,6 +60,26 @@ impl DType {
         }
     }
 
+    /// No less than the length of the row that `parts` holds, from its scales alone.
+    pub fn length_bound(self, parts: &Unpacked) -> f32 {
+        let Some(form) = self.block_form() else { return f32::INFINITY };
+        let level = match form.levels {
+            Levels::Offset(zero) => {
+                u32::from(zero).max((1 << form.bits) - 1 - u32::from(zero)) as f32
+            }
+            Levels::Table(_) => 128.0,
+        };
+        // With the sign off, the bits of floats order as the values do.
+        let peak =
+            |all: &[u16]| scale_of(form, all.iter().fold(0, |peak, bits| peak.max(bits & 0x7fff)));
+        let multiple = |all: &[i8]| {
+            f32::from(all.iter().fold(1, |peak, multiple| multiple.unsigned_abs().max(peak)))
+        };
+        let largest = level * peak(&parts.scales) * multiple(&parts.group_scales)
+            + peak(&parts.mins) * multiple(&parts.group_mins);
+        largest * (parts.codes.len() as f32).sqrt()
+    }
+
     /// Encodes `values` into a row of a type in [`Self::WRITABLE`].
     pub(crate) fn encode(self, values: &[f32], row: &mut [u8]) {
         match self {
@@ -73,6 +90,14 @@ impl DType {
             Self::Q4_0 => quantize::blocks(values, row, quantize::q4_0),
             _ => unreachable!("`Precision::check` admits only the writable types"),
         }
+    }
+}
+
+fn scale_of(form: BlockForm, bits: u16) -> f32 {
+    if form.bf16_scales {
+        bf16::from_bits(bits).to_f32()
+    } else {
+        f16::from_bits(bits).to_f32_const()
     }
 }
 

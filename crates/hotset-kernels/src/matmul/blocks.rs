@@ -25,17 +25,21 @@ impl<const FORM: usize> BlockProduct<FORM> {
         Self { table }
     }
 
-    /// The unsigned bytes that multiply columns `4 * quad..4 * quad + 4`.
+    /// The unsigned bytes that multiply columns `4 * quad..4 * quad + 4`, or with `in_place` those
+    /// bits unshifted.
     ///
     /// # Safety
     /// `lines` must point at the codes of a block.
     #[inline(always)]
-    unsafe fn codes<S: Simd>(&self, s: S, lines: *const u8, quad: usize) -> S::I {
+    unsafe fn codes<S: Simd>(&self, s: S, lines: *const u8, quad: usize, in_place: bool) -> S::I {
         let mut codes = s.splat_int(0);
         for index in 0..Self::FORM.fields() {
             let field = Self::FORM.field(index, quad);
             // SAFETY: a block has a line for each bit of code.
             let line = s.load_int(unsafe { at(lines, field.line * CACHE_LINE) });
+            if in_place {
+                return s.and(line, s.splat_int((field.mask << field.shift) as i32));
+            }
             let moved = match field.shift.checked_sub(field.place) {
                 Some(down) => s.shr(line, down),
                 None => s.shl(line, field.place - field.shift),
@@ -111,18 +115,31 @@ impl<const FORM: usize> Product for BlockProduct<FORM> {
                 let x = |n: usize| unsafe { at::<Int8Block>(input, 4 * n * input_words) };
                 for group in 0..BLOCK / form.group() {
                     let correction = |n: usize| if form.mins { 0 } else { x(n).sums[group] };
+                    // High nibbles can stay where they are, 16 times too large, if they are summed
+                    // first. That saves four shifts of a tile for one of each sum.
+                    let high_first =
+                        const { S::NATIVE_DOT && N <= 2 && Self::FORM.plain_nibbles() };
                     let mut sums = [[s.splat_int(0); T]; N];
                     for n in 0..N {
-                        sums[n] = [s.dot_open(bits, correction(n)); T];
+                        let start =
+                            if high_first && !form.mins { x(n).sums[1] } else { correction(n) };
+                        sums[n] = [s.dot_open(bits, start); T];
                     }
                     unrolled!(step < Self::FORM.group() / 4, {
-                        let quad = group * form.group() / 4 + step;
+                        let quad = if high_first {
+                            (2 * step + 1) % 8 - step / 4
+                        } else {
+                            group * form.group() / 4 + step
+                        };
                         for t in 0..T {
                             let lines = lines.wrapping_add(t * tile_bytes);
                             // SAFETY: `lines` is at this block's codes, in one of the `T` tiles.
-                            let codes = unsafe { self.codes(s, lines, quad) };
+                            let codes = unsafe { self.codes(s, lines, quad, high_first) };
                             for n in 0..N {
                                 sums[n][t] = s.dot(bits, sums[n][t], codes, x(n).quads[quad]);
+                                if high_first && step == 3 {
+                                    sums[n][t] = s.sixteenth(sums[n][t]);
+                                }
                             }
                         }
                     });

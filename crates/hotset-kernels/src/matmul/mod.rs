@@ -11,8 +11,16 @@ use crate::{
 use blocks::BlockProduct;
 use floats::{BF16, F16, F32, FloatProduct};
 
-/// How far ahead a product prefetches, even past its last tile: lay matrices out in order of use.
-pub const PREFETCH_BYTES: usize = 4096;
+/// The most tokens in a register block of one tile, and of two.
+const fn most_tokens<S: Simd>(tiles: usize) -> usize {
+    if tiles == 2 {
+        6
+    } else if S::WIDE {
+        8
+    } else {
+        4
+    }
+}
 
 /// Where products go: token `t`'s product with row `r` is `values[t * stride + r]`.
 ///
@@ -27,16 +35,19 @@ pub struct Output<'a> {
 
 impl<'a> Output<'a> {
     /// Products overwrite `values`.
+    #[inline]
     pub fn new(values: &'a mut [f32], stride: usize) -> Self {
         Self { values, stride, bias: None, added_times: None }
     }
 
     /// Each row's product starts from its entry in `bias`, which is padded to whole tiles.
+    #[inline]
     pub fn with_bias(self, bias: Option<&'a [f32]>) -> Self {
         Self { bias, ..self }
     }
 
     /// Products are multiplied by `scale` and added to the values already there.
+    #[inline]
     pub fn adding(self, scale: f32) -> Self {
         Self { added_times: Some(scale), ..self }
     }
@@ -150,7 +161,8 @@ fn walk_blocks<S: Simd>(s: S, blocks: crate::Blocks, job: &mut Job<'_>) {
 }
 
 fn walk<S: Simd, P: Product>(s: S, product: P, job: &mut Job<'_>) {
-    let paired = if S::WIDE { job.tiles / 2 * 2 } else { 0 };
+    // Pairs of tiles save loads, but a few tokens are bound by memory, which likes one stream.
+    let paired = if S::WIDE && job.tokens > most_tokens::<S>(1) { job.tiles / 2 * 2 } else { 0 };
     if const { S::WIDE } {
         walk_tiles::<S, P, 2>(s, product, job, 0, paired);
     }
@@ -168,30 +180,42 @@ fn walk_tiles<S: Simd, P: Product, const T: usize>(
     if first == end {
         return;
     }
-    let widest = if T == 2 { 6 } else { 4 };
-    let groups = job.tokens.div_ceil(widest);
-    let blocks = job.weights.cols.div_ceil(BLOCK);
+    let (groups, blocks) =
+        (job.tokens.div_ceil(most_tokens::<S>(T)), job.weights.cols.div_ceil(BLOCK));
     let step = (T * job.tile_bytes).div_ceil(groups * blocks);
-    let distance = if groups == 1 { PREFETCH_BYTES } else { T * job.tile_bytes };
     // With a single group there is no loop over tokens, so one call can take every tile.
-    let stride = if groups == 1 { end - first } else { T };
-    for tile in (first..end).step_by(stride) {
+    let (stride, distance) = match groups {
+        1 => (end - first, job.weights.lookahead),
+        _ => (T, job.weights.lookahead.max(T * job.tile_bytes)),
+    };
+    let mut tile = first;
+    while tile < end {
         let next = job.weights.bytes.as_ptr().wrapping_add(tile * job.tile_bytes + distance);
         let (mut ahead, mut token) = (Ahead { next, step }, 0);
         for groups_left in (1..=groups).rev() {
-            let count = (job.tokens - token).div_ceil(groups_left);
+            // Even groups, so that none is left with a lone token.
+            let left = job.tokens - token;
+            let count = if groups_left == 1 { left } else { left.div_ceil(groups_left) };
             let place = (tile..tile + stride, token, ahead);
             match count {
-                1 => register_block::<S, P, T, 1>(s, product, job, place),
-                2 => register_block::<S, P, T, 2>(s, product, job, place),
-                3 => register_block::<S, P, T, 3>(s, product, job, place),
-                5 if const { T == 2 } => register_block::<S, P, T, 5>(s, product, job, place),
-                6 if const { T == 2 } => register_block::<S, P, T, 6>(s, product, job, place),
-                _ => register_block::<S, P, T, 4>(s, product, job, place),
+                1 if const { T == 1 } => register_block::<S, P, T, 1>(s, product, job, place),
+                2 if const { T == 1 } => register_block::<S, P, T, 2>(s, product, job, place),
+                3 if const { T == 1 } => register_block::<S, P, T, 3>(s, product, job, place),
+                4 => register_block::<S, P, T, 4>(s, product, job, place),
+                5 if const { S::WIDE } => register_block::<S, P, T, 5>(s, product, job, place),
+                6 if const { S::WIDE } => register_block::<S, P, T, 6>(s, product, job, place),
+                7 if const { S::WIDE && T == 1 } => {
+                    register_block::<S, P, T, 7>(s, product, job, place)
+                }
+                8 if const { S::WIDE && T == 1 } => {
+                    register_block::<S, P, T, 8>(s, product, job, place)
+                }
+                _ => unreachable!("pairs of tiles are used for nine tokens or more"),
             }
             token += count;
             ahead.next = ahead.next.wrapping_add(step * blocks);
         }
+        tile += stride;
     }
 }
 
@@ -200,29 +224,30 @@ fn register_block<S: Simd, P: Product, const T: usize, const N: usize>(
     s: S,
     product: P,
     job: &mut Job<'_>,
-    (tiles, token, mut ahead): (std::ops::Range<usize>, usize, Ahead),
+    (tiles, token, ahead): (std::ops::Range<usize>, usize, Ahead),
 ) {
     assert!(tiles.end <= job.tiles && tiles.len().is_multiple_of(T) && token + N <= job.tokens);
     vectorize!(s, {
-        let (values, stride) = (job.out.values.as_mut_ptr(), job.out.stride);
-        let mut tile = tiles.start;
-        while tile < tiles.end {
+        // Copies, which stay in registers: a store to the output might alias the job.
+        let Job { weights, tile_bytes, inputs, input_words, .. } = *job;
+        let Output { stride, bias, added_times, .. } = job.out;
+        let (values, input) =
+            (job.out.values.as_mut_ptr(), inputs.as_ptr().wrapping_add(token * input_words));
+        let (mut tile, end, mut ahead) = (tiles.start, tiles.end, ahead);
+        while tile < end {
             let row = tile * TILE_ROWS;
             let mut starts = [s.zero(); T];
-            if let Some(bias) = job.out.bias {
-                for (t, start) in starts.iter_mut().enumerate() {
-                    *start = s.load(&bias[row + t * TILE_ROWS..][..TILE_ROWS]);
+            if let Some(bias) = bias {
+                for (start, bias) in
+                    starts.iter_mut().zip(bias[row..][..T * TILE_ROWS].as_chunks::<TILE_ROWS>().0)
+                {
+                    *start = s.load(bias);
                 }
             }
             let mut totals = [starts; N];
-            let operands = Operands {
-                tile: job.weights.bytes.as_ptr().wrapping_add(tile * job.tile_bytes),
-                tile_bytes: job.tile_bytes,
-                input: job.inputs.as_ptr().wrapping_add(token * job.input_words),
-                input_words: job.input_words,
-                cols: job.weights.cols,
-                ahead,
-            };
+            let first = weights.bytes.as_ptr().wrapping_add(tile * tile_bytes);
+            let operands =
+                Operands { tile: first, tile_bytes, input, input_words, cols: weights.cols, ahead };
             // SAFETY: `matmul` checked the job's sizes, and these tiles and tokens lie within them.
             unsafe { product.accumulate(s, operands, &mut totals) };
             for (n, totals) in totals.into_iter().enumerate() {
@@ -230,13 +255,13 @@ fn register_block<S: Simd, P: Product, const T: usize, const N: usize>(
                     let index = (token + n) * stride + row + t * TILE_ROWS;
                     // SAFETY: `matmul` checked that the output holds every row of every token.
                     let out = unsafe { &mut *values.add(index).cast::<[f32; TILE_ROWS]>() };
-                    if let Some(scale) = job.out.added_times {
+                    if let Some(scale) = added_times {
                         total = s.fma(total, s.splat(scale), s.load(out));
                     }
                     s.store(total, out);
                 }
             }
-            ahead.next = ahead.next.wrapping_add(T * job.tile_bytes);
+            ahead.next = ahead.next.wrapping_add(T * tile_bytes);
             tile += T;
         }
     })

@@ -72,6 +72,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type F = F;
     type I = I;
 
+    const NATIVE_DOT: bool = VNNI;
+
     #[inline(always)]
     fn enter<R>(self, body: impl FnOnce() -> R) -> R {
         // SAFETY: `detect` saw these features.
@@ -107,6 +109,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn div(a: F, b: F) -> F { halves!(|h| _mm256_div_ps(a[h], b[h])) }
         fn fma(a: F, b: F, c: F) -> F { halves!(|h| _mm256_fmadd_ps(a[h], b[h], c[h])) }
         fn max(a: F, b: F) -> F { halves!(|h| _mm256_max_ps(a[h], b[h])) }
+        fn swap_pairs(v: F) -> F { halves!(|h| _mm256_permute_ps::<0b10_11_00_01>(v[h])) }
         fn sum(v: F) -> f32 { fold!(_mm256_add_ps, _mm256_add_ps(v[0], v[1])) }
         fn largest(v: F) -> f32 { fold!(_mm256_max_ps, _mm256_max_ps(v[0], v[1])) }
         fn not_less(a: F, b: F) -> u16 {
@@ -158,6 +161,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn shr(v: I, count: u32) -> I {
             halves!(|h| _mm256_srlv_epi32(v[h], _mm256_set1_epi32(count as i32)))
         }
+        fn sixteenth(v: I) -> I { halves!(|h| _mm256_srai_epi32::<4>(v[h])) }
         fn lookup(table: &[u8; 16], v: I) -> I {
             let table = _mm256_broadcastsi128_si256(bytemuck::cast(*table));
             halves!(|h| _mm256_shuffle_epi8(table, v[h]))

@@ -37,6 +37,7 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     type I = __m512i;
 
     const WIDE: bool = true;
+    const NATIVE_DOT: bool = true;
     const NATIVE_BF16: bool = BF16;
 
     #[inline(always)]
@@ -71,6 +72,7 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
         fn fma(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
         fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        fn swap_pairs(v: __m512) -> __m512 { _mm512_permute_ps::<0b10_11_00_01>(v) }
         fn sum(v: __m512) -> f32 { _mm512_reduce_add_ps(v) }
         fn largest(v: __m512) -> f32 { _mm512_reduce_max_ps(v) }
         fn not_less(a: __m512, b: __m512) -> u16 { _mm512_cmp_ps_mask::<_CMP_NLT_UQ>(a, b) }
@@ -102,6 +104,7 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         fn shr(v: __m512i, count: u32) -> __m512i {
             _mm512_srlv_epi32(v, _mm512_set1_epi32(count as i32))
         }
+        fn sixteenth(v: __m512i) -> __m512i { _mm512_srai_epi32::<4>(v) }
         fn lookup(table: &[u8; 16], v: __m512i) -> __m512i {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytemuck::cast(*table)), v)
         }

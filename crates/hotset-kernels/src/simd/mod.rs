@@ -38,6 +38,8 @@ pub(crate) trait Simd: Copy {
 
     /// Whether some thirty vectors fit in registers; otherwise about eight do.
     const WIDE: bool = false;
+    /// Whether [`Self::dot`] takes any unsigned bytes at one cost, whatever `bits` says.
+    const NATIVE_DOT: bool = false;
     /// Whether [`Self::dot_bf16`] is a single instruction.
     const NATIVE_BF16: bool = false;
 
@@ -59,6 +61,7 @@ pub(crate) trait Simd: Copy {
     fn fma(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
     /// The larger value, or `b` if either is NaN.
     fn max(self, a: Self::F, b: Self::F) -> Self::F;
+    fn swap_pairs(self, v: Self::F) -> Self::F;
     fn sum(self, v: Self::F) -> f32;
     fn largest(self, v: Self::F) -> f32;
     /// A bit for each lane where `a < b` is false, as it is for NaN.
@@ -87,6 +90,8 @@ pub(crate) trait Simd: Copy {
     fn or(self, a: Self::I, b: Self::I) -> Self::I;
     fn shl(self, v: Self::I, count: u32) -> Self::I;
     fn shr(self, v: Self::I, count: u32) -> Self::I;
+    /// Divides signed lanes that are multiples of 16.
+    fn sixteenth(self, v: Self::I) -> Self::I;
     /// Replaces each byte, which is below 16, with that entry of `table`.
     fn lookup(self, table: &[u8; 16], v: Self::I) -> Self::I;
 

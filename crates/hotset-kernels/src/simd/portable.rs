@@ -46,6 +46,8 @@ impl Simd for Portable {
         // Not fused: without the instruction, `mul_add` is a slow library call.
         fn fma(a: F, b: F, c: F) -> F = |i| a[i] * b[i] + c[i];
         fn max(a: F, b: F) -> F = |i| if a[i] > b[i] { a[i] } else { b[i] };
+        fn swap_pairs(v: F) -> F = |i| v[i ^ 1];
+        fn sixteenth(v: I) -> I = |i| v[i] >> 4;
         fn select(mask: u16, a: F, b: F) -> F = |i| if mask >> i & 1 == 1 { a[i] } else { b[i] };
         fn round(v: F) -> I = |i| v[i].round_ties_even() as i32;
         fn float(v: I) -> F = |i| v[i] as f32;

@@ -27,9 +27,6 @@ use signal::{Lobby, Padded};
 
 use crate::cell::SharedRegion;
 
-/// Longer than the usual gap between two steps or two tokens, and far shorter than a time slice.
-const SPIN: Duration = Duration::from_micros(150);
-
 type Task<'a> = &'a (dyn Fn(u64, usize) + Sync);
 
 struct Shared {
@@ -77,11 +74,11 @@ impl Pool {
 
     fn new(cpus: &[Option<usize>]) -> io::Result<Self> {
         // Unpinned workers outnumber the CPUs, so a spinner would hold up the one it waits for.
-        let spin = if cpus[0].is_some() { SPIN } else { Duration::ZERO };
+        let spins = cpus[0].is_some();
         let shared = Arc::new(Shared {
             job: Padded::default(),
             progress: cpus.iter().map(|_| Progress::default()).collect(),
-            lobby: Lobby::new(spin),
+            lobby: Lobby::new(spins),
             panic: Mutex::new(None),
         });
         let callers_cpu = cpus[0];

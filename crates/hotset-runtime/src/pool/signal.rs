@@ -1,4 +1,4 @@
-//! Waiting for another thread's counter: spin briefly, then sleep.
+//! Waiting for another thread's counter: spin, then yield, then sleep.
 
 use std::{
     sync::{
@@ -8,6 +8,12 @@ use std::{
     time::{Duration, Instant},
 };
 
+/// Longer than the usual wait for a worker that is running.
+const SPIN: Duration = Duration::from_micros(30);
+/// Waking a sleeper can take as long as several tokens, so for this long a waiter only gives way
+/// to whatever else wants its CPU.
+const YIELD: Duration = Duration::from_millis(1);
+
 /// Keeps a value out of its neighbours' cache lines, and out of the pairs that prefetchers fetch.
 #[derive(Debug, Default)]
 #[repr(align(128))]
@@ -16,14 +22,15 @@ pub(super) struct Padded<T>(pub T);
 /// Where waiters sleep. Whoever raises a counter must call [`Self::wake`] before it next blocks.
 #[derive(Debug)]
 pub(super) struct Lobby {
-    spin: Duration,
+    spins: bool,
     sleepers: Padded<AtomicUsize>,
     door: Padded<(Mutex<()>, Condvar)>,
 }
 
 impl Lobby {
-    pub fn new(spin: Duration) -> Self {
-        Self { spin, sleepers: Padded::default(), door: Padded::default() }
+    /// Without `spins`, waiters sleep at once.
+    pub fn new(spins: bool) -> Self {
+        Self { spins, sleepers: Padded::default(), door: Padded::default() }
     }
 
     /// Returns once `counter` reaches `target`. `idle` is called while spinning, and says whether
@@ -41,8 +48,14 @@ impl Lobby {
                     std::hint::spin_loop();
                 }
             }
-            if first_reading.get_or_insert_with(Instant::now).elapsed() >= self.spin {
+            let waited = first_reading.get_or_insert_with(Instant::now).elapsed();
+            if !self.spins || waited >= YIELD {
                 return self.sleep(counter, target);
+            }
+            if waited >= SPIN {
+                // The one that this waits for may be asleep, waiting for this.
+                self.wake();
+                std::thread::yield_now();
             }
         }
     }

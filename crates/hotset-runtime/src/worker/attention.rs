@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use hotset_format::Attention;
-use hotset_kernels::{Attended, KV_PAGE, KV_TILE};
+use hotset_kernels::{Attended, KV_PAGE, KV_TILE, prefetch};
 
 use super::{Array, Worker, normalize, runs, scratch::QUERY_BATCH};
 use crate::{model::Model, pass::Row, profile::Phase, shard::Shard};
@@ -31,6 +31,7 @@ impl Share {
 impl Worker<'_, '_> {
     pub(super) fn attention(&mut self, step: &Attention<usize, usize>, is_last_mixer: bool) {
         self.begin(Phase::Qkv);
+        self.prefetch_tile(step);
         self.project_input(step.norm, &step.projections);
         let (spec, third) = (&self.model.spec, self.s.strides.projection);
         let (place, team_size) = self.team.place();
@@ -82,6 +83,24 @@ impl Worker<'_, '_> {
         match share {
             Share::Heads(heads) => self.post(Array::Mixed, columns(heads), width),
             Share::Run(run) => self.team.post(&self.s.arrays, Array::Mixed, columns(run), (1, 0)),
+        }
+    }
+
+    /// A lone token's key goes to a line for every two elements. Asked for now, those lines arrive
+    /// during the projections.
+    fn prefetch_tile(&self, step: &Attention<usize, usize>) {
+        if hotset_kernels::knob(1) == 1 {
+            return;
+        }
+        let ([row], Some(heads)) = (&self.job.deal.rows[..], &self.model.plan.kv_bounds) else {
+            return;
+        };
+        let cache = &self.job.sequences.get(row.sequence).cache;
+        for head in heads[self.shards.start]..heads[self.shards.end] {
+            // SAFETY: this worker alone appends to the heads that it owns, for the only row.
+            let page =
+                unsafe { cache.page(step.slot * self.model.spec.kv_heads + head, row.position) };
+            prefetch(&page[cache.shape.layout().key_tile(row.position % KV_PAGE)]);
         }
     }
 

@@ -2,16 +2,28 @@
 
 use std::ops::Range;
 
-use hotset_kernels::{Kernels, Output};
+use hotset_kernels::{Kernels, Layout, Output, TILE_ROWS};
 use hotset_plan::HEAD_PANEL;
 
-use super::{Array, Job, Worker, feed_forward::panel_rows, multiply, normalize, runs};
+use super::{
+    Array, Job, Worker, feed_forward::panel_rows, multiply, normalize, runs, scratch::SCREEN_BATCH,
+};
 use crate::{
+    MAX_ROWS,
     model::Model,
     pass::{Row, Want},
     profile::Phase,
     ranking::penalize,
 };
+
+/// How a row's output is found. All give the same bits.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Way {
+    Whole,
+    Refined,
+    Screened,
+    None,
+}
 
 /// The head is sensitive to rounding in its input, so where the encoding rounds, what it lost is
 /// multiplied too. Returns the number of such planes, and the words in each.
@@ -65,9 +77,10 @@ impl Worker<'_, '_> {
         if self.s.rows.is_empty() {
             return;
         }
-        if let Some(screen) = &self.model.screen {
-            self.team.upcoming = screen.shards[self.shards.start].bytes();
-        }
+        let screen = self.model.screen.as_ref().map(|screen| screen.bytes(self.shards.start));
+        self.team.upcoming = screen
+            .or(self.model.head.get(self.shards.start).map(|head| head.bytes()))
+            .unwrap_or_default();
         self.need(Array::Residual);
 
         let (model, job, s) = (self.model, self.job, &mut *self.s);
@@ -88,14 +101,27 @@ impl Worker<'_, '_> {
             return;
         }
 
-        let is_screened = |row: &Row| matches!(job.sequences.get(row.sequence).request.want, Want::Best { count, .. } if count <= job.screened_up_to);
-        s.rows.retain(|row| job.sequences.get(row.sequence).request.want != Want::Hidden);
-        s.rows.sort_unstable_by_key(|row| (is_screened(row), row.output));
-        let (whole, all) = (s.rows.partition_point(|row| !is_screened(row)), s.rows.len());
-        if whole > 0 {
-            self.whole_head(0..whole);
+        let way = |row: &Row| match job.sequences.get(row.sequence).request.want {
+            Want::Best { count, .. } if count <= job.screened_up_to => Way::Screened,
+            Want::Best { .. } if matches!(model.head_layout(), Layout::Blocks(_)) => Way::Refined,
+            Want::Hidden => Way::None,
+            _ => Way::Whole,
+        };
+        s.rows.sort_unstable_by_key(|row| (way(row), row.output));
+        let mut first = 0;
+        while let Some(own) = self.s.rows.get(first).map(way) {
+            let rows = first..self.s.rows.partition_point(|row| way(row) <= own);
+            first = rows.end;
+            match own {
+                Way::Whole => self.whole_head(rows),
+                Way::Refined => self.refined_head(rows),
+                Way::Screened => {
+                    let screen = model.screen.as_ref().expect("the engine built the screen");
+                    runs(rows, SCREEN_BATCH).for_each(|rows| self.screened_head(screen, rows));
+                }
+                Way::None => {}
+            }
         }
-        runs(whole..all, super::scratch::SCREEN_BATCH).for_each(|rows| self.screened_head(rows));
     }
 
     /// Puts the planes of `rows` in `encoded`, and returns the words written.
@@ -112,6 +138,77 @@ impl Worker<'_, '_> {
             );
         }
         rows.len() * planes * words
+    }
+
+    /// Ranks through a block-quantized head, multiplying the second plane only for the tiles that
+    /// the first leaves a chance.
+    fn refined_head(&mut self, rows: Range<usize>) {
+        let (model, job, kernels, s) = (self.model, self.job, self.kernels, &mut *self.s);
+        let ((_, words), width) = (planes(model), model.spec.width);
+        let (firsts, seconds) =
+            (&mut s.encoded[..rows.len() * words], &mut s.gathered[..rows.len() * words]);
+        let mut lengths = [0.0; MAX_ROWS];
+        for (index, row) in s.rows[rows.clone()].iter().enumerate() {
+            let (hidden, lost) = (
+                &s.results.hidden[row.output_index() * width..][..width],
+                &mut s.lines[0][..width],
+            );
+            kernels.encode_with_loss(
+                model.head_layout(),
+                hidden,
+                &mut firsts[index * words..][..words],
+                lost,
+            );
+            kernels.encode(model.head_layout(), lost, &mut seconds[index * words..][..words]);
+            // Rounding `lost` lengthens it by at most 2.3%, and the product by far less.
+            lengths[index] =
+                1.03 * kernels.dot(lost, lost).sqrt() + f32::MIN_POSITIVE.sqrt() * width as f32;
+        }
+
+        for part in model.head[self.shards.clone()].iter().map(|shard| shard.part(0)) {
+            for tokens in runs(part.rows(), panel_rows(1, rows.len())) {
+                let stride = tokens.len().next_multiple_of(TILE_ROWS);
+                multiply(kernels, part, tokens.clone(), firsts, Output::new(&mut s.panel, stride));
+                for (index, (row, logits)) in
+                    s.rows[rows.clone()].iter().zip(s.panel.chunks_exact_mut(stride)).enumerate()
+                {
+                    let Want::Best { vocab, .. } = job.sequences.get(row.sequence).request.want
+                    else {
+                        continue;
+                    };
+                    let (best, len) = (
+                        &mut s.results.best[row.output_index()],
+                        vocab.saturating_sub(tokens.start).min(tokens.len()),
+                    );
+                    let (margin, second, mut at) = (
+                        lengths[index] * part.longest_row(),
+                        &seconds[index * words..][..words],
+                        0,
+                    );
+                    while let Some(found) = kernels.first_reaching(
+                        &logits[at..len],
+                        (best.threshold().next_down() - margin).next_down(),
+                    ) {
+                        let start = (at + found) / TILE_ROWS * TILE_ROWS;
+                        at = len.min(start + TILE_ROWS);
+                        let out = Output::new(&mut logits[start..], TILE_ROWS).adding(1.0);
+                        multiply(
+                            kernels,
+                            part,
+                            tokens.start + start..tokens.start + at,
+                            second,
+                            out,
+                        );
+                        best.offer_all(
+                            kernels,
+                            tokens.start + start,
+                            &logits[start..at],
+                            job.penalty_for(*row),
+                        );
+                    }
+                }
+            }
+        }
     }
 
     fn whole_head(&mut self, rows: Range<usize>) {

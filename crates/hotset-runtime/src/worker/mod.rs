@@ -62,7 +62,7 @@ pub(crate) fn run(job: &Job<'_>, seat: &mut Seat<'_>, scratch: &mut Scratch) {
     scratch.rows.clear();
     scratch.rows.extend(job.deal.rows_of(seat.index()));
     let own = &model.shards[seat.index()];
-    let team = Team::new(seat, &mut stopwatch);
+    let team = Team::new(seat, &mut stopwatch, model.kernels);
     let (place, team_size) = team.place();
     let each = model.shards.len() / team_size;
     let shards = place * each..(place + 1) * each;
@@ -122,12 +122,18 @@ impl<'a> Worker<'a, '_> {
             s.rows.iter().zip(s.arrays[Array::Residual].chunks_exact_mut(s.strides.residual))
         {
             let (out, line) = (&mut out[..spec.width], &mut s.lines[0][..spec.width]);
-            table.read_row_as(
-                row.token as usize,
-                *dtype,
-                out,
-                (&mut s.stored_row, &mut s.packer.0),
-            );
+            match self.model.screen.as_ref().filter(|_| spec.tied_head) {
+                // It has these rows in memory, so the file's pages need not come back.
+                Some(screen) => {
+                    dtype.decode(screen.exact_row(row.token as usize), out, &mut s.packer.0)
+                }
+                None => table.read_row_as(
+                    row.token as usize,
+                    *dtype,
+                    out,
+                    (&mut s.stored_row, &mut s.packer.0),
+                ),
+            }
             if spec.embedding_scale != 1.0 {
                 self.kernels.scale(out, spec.embedding_scale);
             }

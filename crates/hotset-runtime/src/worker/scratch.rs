@@ -19,6 +19,9 @@ pub(super) const QUERY_BATCH: usize = 96;
 /// Rows that go through the screen together.
 pub(super) const SCREEN_BATCH: usize = 16;
 
+/// Exact rows that are fetched before any is computed.
+pub(super) const CHOSEN: usize = 32;
+
 /// Row strides, in floats.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Strides {
@@ -32,8 +35,8 @@ pub(crate) struct Scratch {
     pub(super) arrays: Arrays,
     /// The team's rows that are still in the pass.
     pub(super) rows: Vec<Row>,
-    /// Space for a few rows of any width.
-    pub(super) lines: [Buffer<f32>; 3],
+    /// Space for two rows of any width.
+    pub(super) lines: [Buffer<f32>; 2],
     pub(super) encoded: Buffer<u32>,
     /// Some rows of `encoded`, brought together.
     pub(super) gathered: Buffer<u32>,
@@ -42,12 +45,13 @@ pub(crate) struct Scratch {
     pub(super) attended: Vec<Attended>,
     /// Each choice of an expert: the expert, the row and the weight.
     pub(super) routes: Vec<(usize, usize, f32)>,
+    /// Tokens whose exact logits are about to be computed.
     pub(super) chosen: Vec<usize>,
     pub(super) stored_row: Vec<u8>,
     pub(super) packer: Packer,
     /// A screen's upper bounds on the logits.
     pub(super) bounds: Buffer<f32>,
-    pub(super) seeds: Ranking,
+    pub(super) seeds: [Ranking; SCREEN_BATCH],
     pub(super) tile: Buffer<u8>,
     pub results: Results,
     pub stopwatch: Stopwatch,
@@ -98,18 +102,18 @@ impl Scratch {
             strides,
             arrays: Arrays::new([residual, projected.max(thresholds), mixed_rows, hidden_rows])?,
             rows: Vec::with_capacity(MAX_ROWS),
-            lines: [Buffer::new(widest)?, Buffer::new(widest)?, Buffer::new(widest)?],
+            lines: [Buffer::new(widest)?, Buffer::new(widest)?],
             encoded: Buffer::new(encoded)?,
             gathered: Buffer::new(encoded + SCREEN_BATCH * BLOCK)?,
             panel: Buffer::new(PANEL.max(vocab.div_ceil(HEAD_PANEL)))?,
             queries: [Buffer::new(queries)?, Buffer::new(queries)?],
             attended: Vec::with_capacity(QUERY_BATCH.max(spec.heads)),
             routes: Vec::with_capacity(MAX_ROWS * active),
-            chosen: Vec::with_capacity(MAX_ROWS),
+            chosen: Vec::with_capacity(MAX_BEST + Ranking::SLACK),
             stored_row: Vec::with_capacity(DType::F32.row_bytes(widest)),
             packer: Packer(Unpacked::with_capacity(widest)),
             bounds: Buffer::new(SCREEN_BATCH * vocab)?,
-            seeds: Ranking::new(),
+            seeds: std::array::from_fn(|_| Ranking::new()),
             tile: Buffer::new(model.head_layout().tile_bytes(spec.width))?,
             results: Results {
                 best: (0..MAX_ROWS).map(|_| Ranking::new()).collect(),

@@ -2,57 +2,36 @@
 
 use std::ops::Range;
 
-use hotset_kernels::{Layout, Output, TILE_ROWS, Tiles, prefetch};
-use hotset_plan::{self as plan, HEAD_PANEL};
+use hotset_kernels::{Output, TILE_ROWS, Tiles, prefetch};
 
 use super::{
     Array, Worker,
     head::{join_planes, planes},
+    scratch::{CHOSEN, SCREEN_BATCH},
 };
-use crate::{
-    MAX_BEST, pass::Want, profile::Phase, ranking::Candidate, screen::ScreenShard,
-    worker::scratch::SCREEN_BATCH,
-};
+use crate::{pass::Want, profile::Phase, ranking::Candidate, screen::Screen};
 
 /// Rows beyond those wanted that set the first threshold, since the best bounds are not quite the
 /// best logits.
 const EXTRA_SEEDS: usize = 3;
 
-impl<'a> Worker<'a, '_> {
-    pub(super) fn screened_head(&mut self, rows: Range<usize>) {
-        let offsets = self.bound_logits(rows.clone());
+impl Worker<'_, '_> {
+    pub(super) fn screened_head(&mut self, screen: &Screen, rows: Range<usize>) {
+        let offsets = self.bound_logits(screen, rows.clone());
         self.begin(Phase::Exact);
         self.encode_hidden(rows.clone());
-        let (model, job, kernels) = (self.model, self.job, self.kernels);
-        let (tokens, stride) = (model.plan.head.rows(self.shards.clone()), self.bounds_stride());
-        let wanted = |s: &super::Scratch, index: usize| match job
-            .sequences
-            .get(s.rows[rows.start + index].sequence)
-            .request
-            .want
-        {
-            Want::Best { count, vocab, .. } => {
-                (count, tokens.start.min(vocab)..tokens.end.min(vocab))
-            }
-            _ => unreachable!("only these are screened"),
-        };
+        let (kernels, stride) = (self.kernels, self.bounds_stride());
 
         // The best bounds go first. Their logits, with the teammates', give a threshold.
         let (place, team_size) = self.team.place();
-        let most = (0..rows.len()).map(|index| wanted(self.s, index).0).max().unwrap_or(0);
+        let most = rows.clone().map(|row| self.wanted(row).0).max().unwrap_or(0);
         let seeds_at = |place: usize, index: usize| (place * rows.len() + index) * most;
-        for index in 0..rows.len() {
-            let (count, tokens) = wanted(self.s, index);
+        for (index, row) in rows.clone().enumerate() {
+            self.s.chosen.clear();
+            self.s.chosen.extend(self.s.seeds[index].best().iter().map(|seed| seed.token as usize));
+            self.compute_chosen(screen, row, index);
             let s = &mut *self.s;
-            let bounds = &mut s.bounds[index * stride..];
-            s.seeds.reset(count + EXTRA_SEEDS);
-            s.seeds.offer_all(kernels, tokens.start, &bounds[tokens.clone()], |_, bound| bound);
-            s.chosen.clear();
-            s.chosen.extend(s.seeds.best().iter().map(|seed| seed.token as usize));
-            self.compute_chosen(rows.start, index);
-
-            let s = &mut *self.s;
-            let best = s.results.best[s.rows[rows.start + index].output_index()].best();
+            let best = s.results.best[s.rows[row].output_index()].best();
             let logits =
                 best.iter().map(|best| best.logit).chain(std::iter::repeat(f32::NEG_INFINITY));
             s.arrays[Array::Projected][seeds_at(place, index)..][..most]
@@ -69,102 +48,117 @@ impl<'a> Worker<'a, '_> {
         );
         self.need(Array::Projected);
 
-        for (index, offset) in offsets.into_iter().enumerate().take(rows.len()) {
-            let (count, tokens) = wanted(self.s, index);
-            let s = &mut *self.s;
-            s.seeds.reset(count);
+        for (index, row) in rows.clone().enumerate() {
+            let ((count, vocab), s) = (self.wanted(row), &mut *self.s);
+            s.seeds[index].reset(count);
             for place in 0..team_size {
-                s.seeds.offer_all(
+                s.seeds[index].offer_all(
                     kernels,
                     0,
                     &s.arrays[Array::Projected][seeds_at(place, index)..][..count],
                     |_, logit| logit,
                 );
             }
-            let (shared, output) = (s.seeds.threshold(), s.rows[rows.start + index].output_index());
-            let mut at = tokens.start;
-            while at < tokens.end {
-                let s = &mut *self.s;
+            let (shared, output) = (s.seeds[index].threshold(), s.rows[row].output_index());
+            for band in screen.bands(self.shards.clone()) {
+                let (mut at, end) = (band.start, band.end.min(vocab));
                 // Above minus infinity, which marks the rows that are done.
-                let threshold = (shared.max(s.results.best[output].threshold()) - offset)
+                let threshold = (shared.max(self.s.results.best[output].threshold())
+                    - offsets[index])
                     .next_down()
                     .max(f32::MIN);
-                s.chosen.clear();
-                while s.chosen.len() < 2 * MAX_BEST && at < tokens.end {
-                    let found = kernels
-                        .first_reaching(&s.bounds[index * stride..][at..tokens.end], threshold);
-                    s.chosen.extend(found.map(|found| at + found));
-                    at = found.map_or(tokens.end, |found| at + found + 1);
+                while let Some(found) = kernels
+                    .first_reaching(&self.s.bounds[index * stride..][at.min(end)..end], threshold)
+                {
+                    prefetch(screen.exact_row(at + found));
+                    self.s.chosen.push(at + found);
+                    at += found + 1;
+                    if self.s.chosen.len() == CHOSEN {
+                        self.compute_chosen(screen, row, index);
+                    }
                 }
-                self.compute_chosen(rows.start, index);
             }
+            self.compute_chosen(screen, row, index);
         }
         self.begin(Phase::Head);
     }
 
+    /// How many logits `row` wants, and of how many tokens.
+    fn wanted(&self, row: usize) -> (usize, usize) {
+        match self.job.sequences.get(self.s.rows[row].sequence).request.want {
+            Want::Best { count, vocab, .. } => (count, vocab),
+            _ => unreachable!("only these are screened"),
+        }
+    }
+
     fn bounds_stride(&self) -> usize {
-        self.model.spec.vocab.next_multiple_of(HEAD_PANEL)
+        self.model.spec.vocab.next_multiple_of(TILE_ROWS)
     }
 
-    fn screen_shards(&self) -> &'a [ScreenShard] {
-        self.model.screen.as_ref().map_or(&[], |screen| &screen.shards[self.shards.clone()])
-    }
-
-    /// Fills `bounds` for `rows`, and returns what each row's bounds are short by.
-    fn bound_logits(&mut self, rows: Range<usize>) -> [f32; SCREEN_BATCH] {
+    /// Fills `bounds` and `seeds` for `rows`, and returns what each row's bounds are short by.
+    fn bound_logits(&mut self, screen: &Screen, rows: Range<usize>) -> [f32; SCREEN_BATCH] {
         let (kernels, width, stride) = (self.kernels, self.model.spec.width, self.bounds_stride());
-        let basis = &self.model.screen.as_ref().expect("the engine built the screen").basis;
-        let (shards, s) = (self.screen_shards(), &mut *self.s);
-        let copy_words = kernels.encoded_len(plan::Screen::LAYOUT, width);
-        let side_words = kernels.encoded_len(Layout::F32, basis.side_columns());
+        let wanted: [_; SCREEN_BATCH] = std::array::from_fn(|index| {
+            rows.clone().nth(index).map(|row| self.wanted(row)).unwrap_or_default()
+        });
+        let ([copy_words, side_words], s) = (screen.input_words(kernels), &mut *self.s);
         let (for_copy, for_side) = s.gathered[..rows.len() * (copy_words + side_words)]
             .split_at_mut(rows.len() * copy_words);
 
         let mut offsets = [0.0; SCREEN_BATCH];
         let inputs =
             for_copy.chunks_exact_mut(copy_words).zip(for_side.chunks_exact_mut(side_words));
-        for ((row, inputs), offset) in s.rows[rows].iter().zip(inputs).zip(&mut offsets) {
-            let [rest, lost, _] = &mut s.lines;
+        for (index, (row, inputs)) in s.rows[rows.clone()].iter().zip(inputs).enumerate() {
             let hidden = &s.results.hidden[row.output_index() * width..][..width];
-            *offset =
-                basis.encode(kernels, hidden, [&mut rest[..width], &mut lost[..width]], inputs);
+            offsets[index] = screen.encode(
+                kernels,
+                hidden,
+                s.lines.each_mut().map(|line| &mut line[..width]),
+                inputs,
+            );
+            s.seeds[index].reset(wanted[index].0 + EXTRA_SEEDS);
         }
-        for (first, copy, side) in shards.iter().flat_map(|shard| shard.bands(basis)) {
-            kernels.matmul(copy, for_copy, Output::new(&mut s.bounds[first..], stride));
-            kernels.matmul(side, for_side, Output::new(&mut s.bounds[first..], stride).adding(1.0));
+        for band in screen.bands(self.shards.clone()) {
+            let [copy, side] = screen.tiles(band.clone());
+            kernels.matmul(copy, for_copy, Output::new(&mut s.bounds[band.start..], stride));
+            kernels.matmul(
+                side,
+                for_side,
+                Output::new(&mut s.bounds[band.start..], stride).adding(1.0),
+            );
+            for (index, row) in s.rows[rows.clone()].iter().enumerate() {
+                let (tokens, offset) =
+                    (band.start..band.end.min(wanted[index].1).max(band.start), offsets[index]);
+                let penalty = self.job.penalty_for(*row);
+                let lowered = |token, bound: f32| penalty(token, bound + offset) - offset;
+                s.seeds[index].offer_all(
+                    kernels,
+                    band.start,
+                    &s.bounds[index * stride..][tokens],
+                    lowered,
+                );
+            }
         }
         offsets
     }
 
-    /// Ranks the `chosen` tokens for row `first + index`. Their rows are packed into a tile and
-    /// go through the head's own kernel, so their logits have the bits of the whole head's.
-    fn compute_chosen(&mut self, first: usize, index: usize) {
-        let (model, kernels, shards, stride) =
-            (self.model, self.kernels, self.screen_shards(), self.bounds_stride());
-        let s = &mut *self.s;
-        let (row, (planes, words)) = (s.rows[first + index], planes(model));
+    /// Ranks the `chosen` tokens for `row`, which is at `index` in its batch. Their rows are packed
+    /// into a tile for the head's own kernel, so their logits have the bits of the whole head's.
+    fn compute_chosen(&mut self, screen: &Screen, row: usize, index: usize) {
+        let (model, kernels, stride, s) =
+            (self.model, self.kernels, self.bounds_stride(), &mut *self.s);
+        let (row, (planes, words)) = (s.rows[row], planes(model));
         let (format, cols) = ((model.plan.head.dtype, model.head_layout()), model.spec.width);
         let (inputs, penalty) =
             (&s.encoded[index * planes * words..][..planes * words], self.job.penalty_for(row));
-        let stored = |token: usize| {
-            let shard = &shards[shards.partition_point(|shard| shard.rows.end <= token)];
-            shard.exact.row(token - shard.rows.start)
-        };
-
-        const ROWS_AHEAD: usize = 8;
-        let mut ahead = s.chosen.iter().map(|&token| stored(token));
-        ahead.by_ref().take(ROWS_AHEAD).for_each(prefetch);
+        s.chosen.iter().take(TILE_ROWS).for_each(|&token| prefetch(screen.exact_row(token)));
         for tokens in s.chosen.chunks(TILE_ROWS) {
             for (lane, &token) in tokens.iter().enumerate() {
-                ahead.next().into_iter().for_each(prefetch);
-                s.packer.pack_row(format, cols, stored(token), &mut s.tile, lane);
+                s.packer.pack_row(format, cols, screen.exact_row(token), &mut s.tile, lane);
             }
             let mut products = [0.0; 2 * TILE_ROWS];
-            kernels.matmul(
-                Tiles::new(format.1, cols, &s.tile),
-                inputs,
-                Output::new(&mut products, TILE_ROWS),
-            );
+            let tile = Tiles::new(format.1, cols, &s.tile).with_lookahead(0);
+            kernels.matmul(tile, inputs, Output::new(&mut products, TILE_ROWS));
             for (&token, &mut logit) in tokens.iter().zip(join_planes(
                 kernels,
                 &mut products[..planes * TILE_ROWS],
@@ -176,5 +170,6 @@ impl<'a> Worker<'a, '_> {
             }
         }
         s.results.exact_rows += s.chosen.len();
+        s.chosen.clear();
     }
 }

@@ -6,7 +6,7 @@
 use std::{io, ops::Range};
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use hotset_kernels::{CACHE_LINE, PREFETCH_BYTES, prefetch};
+use hotset_kernels::{CACHE_LINE, Kernels, prefetch};
 
 use crate::{
     buffer::Buffer,
@@ -68,14 +68,24 @@ pub(crate) struct Team<'a, 'job> {
     pub stopwatch: &'a mut Stopwatch,
     /// The weights that this worker reads next. It prefetches them while it waits.
     pub upcoming: &'a [u8],
+    kernels: Kernels,
     posted_words: usize,
+    longest_post: usize,
     /// A bit for each array with parts on their way.
     posted_arrays: u8,
 }
 
 impl<'a, 'job> Team<'a, 'job> {
-    pub fn new(seat: &'a mut Seat<'job>, stopwatch: &'a mut Stopwatch) -> Self {
-        Self { seat, stopwatch, upcoming: &[], posted_words: 0, posted_arrays: 0 }
+    pub fn new(seat: &'a mut Seat<'job>, stopwatch: &'a mut Stopwatch, kernels: Kernels) -> Self {
+        Self {
+            seat,
+            stopwatch,
+            kernels,
+            upcoming: &[],
+            longest_post: 0,
+            posted_words: 0,
+            posted_arrays: 0,
+        }
     }
 
     /// This worker's place in its team, and the team's size.
@@ -138,6 +148,9 @@ impl<'a, 'job> Team<'a, 'job> {
                 inbox = &inbox[LABEL + rows * len..];
             }
         }
+        // Teammates have finished with the other outbox, and still hold its lines.
+        self.longest_post = self.longest_post.max(self.posted_words).min(MOST_WORDS_AHEAD);
+        self.kernels.prefetch_to_write(cast_slice(&self.seat.outbox()[..=self.longest_post]));
         (self.posted_words, self.posted_arrays) = (0, 0);
         self.stopwatch.switch(phase);
     }
@@ -153,7 +166,6 @@ impl<'a, 'job> Team<'a, 'job> {
 /// Prefetches a little more of `weights` at each call, so that the memory system never idles.
 fn read_ahead(weights: &[u8]) -> impl FnMut() -> bool {
     const MOST_BYTES: usize = 128 << 10;
-    let ahead = weights.get(PREFETCH_BYTES..weights.len().min(MOST_BYTES)).unwrap_or_default();
-    let mut chunks = ahead.chunks(8 * CACHE_LINE);
+    let mut chunks = weights[..weights.len().min(MOST_BYTES)].chunks(8 * CACHE_LINE);
     move || chunks.next().map(prefetch).is_some()
 }

@@ -53,13 +53,18 @@ pub fn bench_program(avx2_only: bool) -> Result<PathBuf> {
     Ok(build.join("bin").join(TOOLS[0]))
 }
 
-fn source() -> Result<PathBuf> {
-    let folder = built("bench/source");
-    if folder.exists() {
-        fs::remove_dir_all(&folder)?;
+/// The folder of llama.cpp's source, which is downloaded once.
+pub fn source() -> Result<PathBuf> {
+    let (source, download) = (built("llama.cpp"), built("llama.cpp.partial"));
+    if source.exists() {
+        return Ok(source);
     }
+    if download.exists() {
+        fs::remove_dir_all(&download)?;
+    }
+    eprintln!("Downloading llama.cpp's source from {PACKAGE}");
     let python = setup::virtual_environment("download", &["pip"])?;
-    let download = [
+    let pip = [
         "-m",
         "pip",
         "download",
@@ -70,14 +75,16 @@ fn source() -> Result<PathBuf> {
         PACKAGE,
         "--dest",
     ];
-    command(python).args(download).arg(&folder).run()?;
-    let archive = fs::read_dir(&folder)?.next().context("pip downloaded nothing")??.path();
+    command(python).args(pip).arg(&download).run()?;
+    let archive = fs::read_dir(&download)?.next().context("pip downloaded nothing")??.path();
     // With its stray .git entries the build would reconfigure for ever.
     command("tar")
         .args(["--exclude=.git", "--strip-components=1", "-xzf"])
         .arg(archive)
         .arg("-C")
-        .arg(&folder)
+        .arg(&download)
         .run()?;
-    Ok(folder.join("vendor/llama.cpp"))
+    fs::rename(download.join("vendor/llama.cpp"), &source)?;
+    fs::remove_dir_all(download)?;
+    Ok(source)
 }
