@@ -200,7 +200,11 @@ impl<'a> Repository<'a> {
                 "it does not exist, or is private or gated; check the name, or accept its terms and set HF_TOKEN",
             )),
             Err(error @ HFError::Request { .. }) => {
-                Err(self.failure(format!("it is not cached, and the hub cannot be reached; check the network and HF_ENDPOINT ({error})")))
+                let root = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source()).last();
+                Err(self.failure(format!(
+                    "it is not cached, and the hub cannot be reached ({}); check the network and HF_ENDPOINT",
+                    root.unwrap_or(&error)
+                )))
             }
             Err(error) => Err(self.failure(error)),
         }

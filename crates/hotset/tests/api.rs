@@ -93,6 +93,9 @@ fn the_generation_config_sets_the_sampling_and_every_end_token() {
             text.end_tokens.insert(position, sampled[7]);
         });
         let ended = model.generate("once").seed(1).complete().unwrap();
-        assert_eq!((&ended.tokens[..], ended.finish), (&sampled[..7], Finish::Stop));
+        assert_eq!(
+            (&ended.tokens[..], ended.finish),
+            (sampled.split(|token| *token == sampled[7]).next().unwrap(), Finish::Stop)
+        );
     }
 }

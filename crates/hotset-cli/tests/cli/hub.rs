@@ -70,7 +70,7 @@ fn generate(folder: &Path, endpoint: &str, model: &str) -> Command {
 fn a_model_is_fetched_once_and_then_works_offline() {
     let folder = workspace();
     let (address, requests) = serve(std::fs::read(folder.path().join("tiny.gguf")).unwrap());
-    let run = |model| generate(folder.path(), &address, model);
+    let run = |model: &str| generate(folder.path(), &address, model);
     run("org/open/tiny.gguf")
         .env("HF_HUB_OFFLINE", "1")
         .fails(1, &["not cached", "HF_HUB_OFFLINE"]);
@@ -100,7 +100,7 @@ fn a_model_is_fetched_once_and_then_works_offline() {
 fn each_failure_names_its_cause() {
     let folder = workspace();
     let (address, requests) = serve(std::fs::read(folder.path().join("tiny.gguf")).unwrap());
-    let run = |model| generate(folder.path(), &address, model);
+    let run = |model: &str| generate(folder.path(), &address, model);
     run("org/gated/tiny.gguf").fails(1, &["gated", "HF_TOKEN"]);
     run("org/gated/tiny.gguf").env("HF_TOKEN", "secret").json();
     run("org/missing").fails(1, &["org/missing", "check the name"]);
