@@ -10,8 +10,9 @@ use crate::{
 };
 
 const PACKAGE: &str = "llama-cpp-python==0.3.38";
-const TOOLS: [&str; 5] = [
+const TOOLS: [&str; 6] = [
     "llama-bench",
+    "llama-server",
     "llama-batched-bench",
     "llama-perplexity",
     "llama-completion",
@@ -20,14 +21,16 @@ const TOOLS: [&str; 5] = [
 
 /// The path of a `llama-bench` built for this CPU, or else for no more than AVX2.
 pub fn bench_program(avx2_only: bool) -> Result<PathBuf> {
+    // The rest take as long again to build, and AVX2 is compared on decoding and prompts.
+    let tools = if avx2_only { &TOOLS[..1] } else { &TOOLS };
     let build = built(if avx2_only { "bench/llama.cpp-avx2" } else { "bench/llama.cpp-native" });
-    if TOOLS.iter().all(|tool| build.join("bin").join(tool).exists()) {
+    if tools.iter().all(|tool| build.join("bin").join(tool).exists()) {
         return Ok(build.join("bin").join(TOOLS[0]));
     }
     setup::install(&[setup::CMAKE, setup::CXX])?;
     let source = source()?;
     eprintln!("Building llama.cpp in {}, which takes a few minutes", build.display());
-    let off = "BUILD_SHARED_LIBS LLAMA_BUILD_TESTS LLAMA_BUILD_EXAMPLES LLAMA_BUILD_SERVER LLAMA_BUILD_APP LLAMA_USE_PREBUILT_UI LLAMA_OPENSSL";
+    let off = "BUILD_SHARED_LIBS LLAMA_BUILD_TESTS LLAMA_BUILD_EXAMPLES LLAMA_BUILD_UI LLAMA_BUILD_APP LLAMA_USE_PREBUILT_UI LLAMA_OPENSSL";
     let on =
         if avx2_only { "GGML_AVX GGML_AVX2 GGML_BMI2 GGML_F16C GGML_FMA" } else { "GGML_NATIVE" };
     let off = off
@@ -48,7 +51,7 @@ pub fn bench_program(avx2_only: bool) -> Result<PathBuf> {
         .arg("--build")
         .arg(&build)
         .args(["--parallel", &jobs, "--target"])
-        .args(TOOLS)
+        .args(tools)
         .read()?;
     Ok(build.join("bin").join(TOOLS[0]))
 }

@@ -46,6 +46,11 @@ pub fn export(
     gguf::text::write(&mut metadata, text, spec.vocab)?;
 
     let mut entries = entries(checkpoint, precision)?;
+    // llama.cpp has no tied form of this architecture.
+    if spec.tied_head && architecture == "gptneox" {
+        let embedding = entries.iter().find(|entry| entry.name == "token_embd.weight").cloned();
+        entries.extend(embedding.map(|entry| Entry { name: "output.weight".into(), ..entry }));
+    }
     let largest = entries.iter().filter(|entry| entry.name.starts_with("blk."));
     let largest = largest.max_by_key(|entry| entry.shape.iter().product::<usize>());
     if let Some(file_type) = largest.and_then(|entry| file_type(entry.dtype)) {

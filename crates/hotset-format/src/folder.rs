@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use crate::{
     Checkpoint, DType, Error, Result, SamplingDefaults, Tensor, TextSpec, TokenizerData,
+    TokenizerJson,
     checkpoint::Store,
     config::Config,
     error::{invalid, unsupported, within},
@@ -125,14 +126,18 @@ fn read_safetensors(storage: &std::sync::Arc<Storage>, store: &mut Store) -> Res
 
 /// The tokenizer that lies in `folder`, if any.
 pub(crate) fn tokenizer(folder: &Path) -> Result<Option<TokenizerData>> {
-    if let Some(json) = read_text(&folder.join("tokenizer.json"))? {
-        return Ok(Some(TokenizerData::Json(json)));
+    const OVERRIDES: [&str; 4] =
+        ["tokenizer_class", "legacy", "add_prefix_space", "added_tokens_decoder"];
+    let options = read_config(&folder.join("tokenizer_config.json"))?.unwrap_or_default();
+    if let Some(tokenizer) = read_text(&folder.join("tokenizer.json"))? {
+        let overrides =
+            OVERRIDES.iter().filter_map(|&key| Some((key, options.get(key)?.clone()))).collect();
+        return Ok(Some(TokenizerData::Json(TokenizerJson { tokenizer, overrides })));
     }
     let path = folder.join("tokenizer.model");
     if !path.exists() {
         return Ok(None);
     }
-    let options = read_config(&folder.join("tokenizer_config.json"))?.unwrap_or_default();
     let storage = Storage::map(&path)?;
     let vocabulary =
         sentencepiece::read(storage.bytes(), &options).map_err(|e| e.in_file(&path))?;

@@ -55,4 +55,6 @@ pub use rope::{Rope, RopeScaling};
 pub use source::Source;
 pub use spec::{Activation, FeedForward, Layer, Mixer, ModelSpec, NormKind};
 pub use tensor::Tensor;
-pub use text::{SamplingDefaults, TextSpec, TokenKind, TokenizerData, Vocabulary, VocabularyKind};
+pub use text::{
+    SamplingDefaults, TextSpec, TokenKind, TokenizerData, TokenizerJson, Vocabulary, VocabularyKind,
+};

@@ -19,5 +19,7 @@ pub const WIDTH: usize = 1 << 18;
 pub const HEAD: usize = 1 << 12;
 /// Tokens in a vocabulary.
 pub const VOCABULARY: usize = 1 << 21;
+/// Bytes in a SentencePiece token, each of whose splits is a possible merge.
+pub const PIECE_BYTES: usize = 512;
 /// Positions in a context.
 pub const CONTEXT: usize = 1 << 24;

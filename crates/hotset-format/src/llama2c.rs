@@ -147,6 +147,7 @@ pub(crate) fn read_tokenizer(bytes: &[u8], count: usize) -> Result<Vocabulary> {
     if cursor.position != bytes.len() {
         return Err(invalid!("this tokenizer has more than the model's {count} tokens"));
     }
-    let kind = VocabularyKind::SentencePiece { scores, space_prefix: true };
+    let kind =
+        VocabularyKind::SentencePiece { scores, space_prefix: true, markers_take_spaces: false };
     Ok(Vocabulary { kind, tokens, prefix: Some(BOS), suffix: None, json: None })
 }

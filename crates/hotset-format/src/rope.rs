@@ -96,7 +96,8 @@ impl Rope {
                 };
                 (RopeScaling::Divisors((0..dims / 2).map(divisor).collect()), 1.0)
             }
-            "yarn" => {
+            // Early Phi-3 configs say `yarn` for LongRoPE.
+            "yarn" if config.get("short_factor").is_none() => {
                 config.refuse_unless("truncate", true)?;
                 config.refuse("mscale_all_dim")?;
                 let turns =
@@ -105,7 +106,7 @@ impl Rope {
                 (RopeScaling::Yarn { factor, original_context, turns }, magnitude)
             }
             // Past the original context every position changes, earlier ones too, so stop there.
-            "longrope" | "su" => {
+            "longrope" | "su" | "yarn" => {
                 *context = original_context.min(*context);
                 let magnitude = 1.0 + factor.max(1.0).ln() / (original_context as f32).ln();
                 (divisors(config, "short_factor", dims)?, magnitude.sqrt())

@@ -76,11 +76,16 @@ pub(crate) fn read(bytes: &[u8], options: &Config) -> Result<Vocabulary> {
             options.get(name).and_then(|token| token.get("content").unwrap_or(token).as_str());
         tokens.iter().position(|token| token.0 == text.unwrap_or(usual)).map(|id| id as u32)
     };
+    let markers_take_spaces = added.into_iter().flatten().any(|(_, token)| token["rstrip"] == true);
     let adds_prefix = options.parse("add_bos_token")?.unwrap_or(true);
     let adds_suffix = options.flag("add_eos_token")?;
     let space_prefix = options.parse("add_prefix_space")?.or(model.normalizer.space_prefix);
     Ok(Vocabulary {
-        kind: VocabularyKind::SentencePiece { scores, space_prefix: space_prefix.unwrap_or(true) },
+        kind: VocabularyKind::SentencePiece {
+            scores,
+            space_prefix: space_prefix.unwrap_or(true),
+            markers_take_spaces,
+        },
         prefix: named("bos_token", "<s>").filter(|_| adds_prefix),
         suffix: named("eos_token", "</s>").filter(|_| adds_suffix),
         tokens,

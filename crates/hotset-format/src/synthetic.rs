@@ -72,7 +72,11 @@ impl Checkpoint {
             markers.into_iter().chain(bytes).chain(words).take(self.spec.vocab).collect();
 
         let scores = (0..tokens.len()).map(|id| -(id as f32)).collect();
-        let kind = VocabularyKind::SentencePiece { scores, space_prefix: true };
+        let kind = VocabularyKind::SentencePiece {
+            scores,
+            space_prefix: true,
+            markers_take_spaces: false,
+        };
         let vocabulary = Vocabulary { kind, tokens, prefix: Some(1), suffix: None, json: None };
         TextSpec {
             tokenizer: Some(TokenizerData::Vocabulary(vocabulary)),

@@ -40,10 +40,19 @@ pub struct SamplingDefaults {
 /// A tokenizer as it is stored.
 #[derive(Clone, Debug)]
 pub enum TokenizerData {
-    /// The text of a `tokenizer.json`.
-    Json(String),
+    /// A checkpoint's form.
+    Json(TokenizerJson),
     /// GGUF's form.
     Vocabulary(Vocabulary),
+}
+
+/// A tokenizer in `transformers`' terms.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TokenizerJson {
+    /// The text of a `tokenizer.json`.
+    pub tokenizer: String,
+    /// The entries of `tokenizer_config.json` that override it.
+    pub overrides: serde_json::Value,
 }
 
 /// A tokenizer in GGUF's terms.
@@ -58,7 +67,7 @@ pub struct Vocabulary {
     /// The token put after a text.
     pub suffix: Option<u32>,
     /// The whole `tokenizer.json`, where the above cannot express it.
-    pub json: Option<String>,
+    pub json: Option<TokenizerJson>,
 }
 
 /// How a vocabulary splits text.
@@ -77,6 +86,8 @@ pub enum VocabularyKind {
         scores: Vec<f32>,
         /// Whether a space is put before a text.
         space_prefix: bool,
+        /// Whether a turn's markers swallow the white space after them, as Phi-3's do.
+        markers_take_spaces: bool,
     },
 }
 

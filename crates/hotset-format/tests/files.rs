@@ -356,6 +356,7 @@ fn a_hostile_header_is_refused_before_it_takes_memory() {
         (gguf(&[], &[entry("a", [1, 1], 0, u64::MAX)], &[]), "overflows"),
         (gguf(&[], &[entry("a", [256, 1], 16, 0)], &[0; 99]), "iq2_xxs is not supported"),
         (gguf(&[], &[entry("a", [33, 1], 8, 0)], &[0; 99]), "not whole blocks"),
+        (gguf(&[], &[entry("a", [99, 1], 0, 0), entry("b", [99, 1], 0, 0)], &[0; 396]), "overlap"),
         (gguf(&[array(u64::MAX)], &[], &[]), "past the limit"),
         (gguf(&[u64::MAX.to_le_bytes().into()], &[], &[]), "past the limit"),
         ([&b"GGUF\x03\0\0\0"[..], &[0xff; 16]].concat(), "past the limit"),
@@ -447,4 +448,22 @@ fn an_option_that_is_not_implemented_is_refused_by_name() {
         let error = ModelSpec::from_config(&with(extra)).unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
     }
+}
+
+#[test]
+fn a_published_vocabulary_gets_the_end_tokens_and_markers_that_it_leaves_unsaid() {
+    let text =
+        |key: &str, value: &str| [string(key), 8u32.to_le_bytes().into(), string(value)].concat();
+    let tokens = ["a", "<|endoftext|>", "<|im_end|>", "<|im_start|>", "</s>"];
+    let array = [9u32, 8, tokens.len() as u32, 0].map(u32::to_le_bytes).concat();
+    let keys = [
+        text("general.architecture", "qwen2"),
+        text("tokenizer.ggml.model", "gpt2"),
+        text("tokenizer.chat_template", "<|im_end|>"),
+        [string("tokenizer.ggml.tokens"), array, tokens.map(string).concat()].concat(),
+    ];
+    let read = Source::from_bytes(gguf(&keys, &[], &[])).unwrap().text().unwrap();
+    let Some(TokenizerData::Vocabulary(vocabulary)) = read.tokenizer else { panic!() };
+    assert_eq!((read.end_tokens, vocabulary.tokens[3].1), (vec![1, 2], TokenKind::Control));
+    assert!(format!("{:?}", vocabulary.kind).contains("qwen2"));
 }

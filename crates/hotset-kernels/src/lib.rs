@@ -41,5 +41,5 @@ pub use elementwise::Activation;
 pub use isa::{Isa, IsaError, Kernels};
 pub use layout::{BLOCK, Blocks, Layout, Levels, Scaling, TILE_ROWS, Tiles};
 pub use matmul::Output;
-pub use memory::{CACHE_LINE, KNOB, flush, knob, prefetch};
+pub use memory::{CACHE_LINE, flush, prefetch};
 pub use pack::{Codes, Row};

@@ -12,14 +12,6 @@ use crate::{Kernels, simd::Simd};
 /// Bytes in a cache line.
 pub const CACHE_LINE: usize = 64;
 
-#[allow(missing_docs)]
-pub static KNOB: [std::sync::atomic::AtomicUsize; 8] =
-    [const { std::sync::atomic::AtomicUsize::new(0) }; 8];
-#[allow(missing_docs)]
-#[inline(always)]
-pub fn knob(i: usize) -> usize {
-    KNOB[i].load(std::sync::atomic::Ordering::Relaxed)
-}
 /// Asks for the line at `address`, which need not be valid.
 #[inline(always)]
 pub(crate) fn prefetch_line(address: *const u8) {

@@ -82,6 +82,11 @@ impl Engine {
             )));
         }
         let plan = self.plan();
+        let (tokens, context) =
+            (work.depth.saturating_add(work.tokens).max(work.prompt_tokens), plan.context);
+        if tokens > context {
+            return Err(Error::ContextExceeded { tokens, context, limit: self.spec().context });
+        }
         let cpus: Vec<usize> = plan.workers.iter().filter_map(|worker| worker.cpu).collect();
         let kv_bytes =
             plan.total(|w| w.kv_bytes) as f64 * (work.depth as f64 + work.tokens as f64 / 2.0);
@@ -143,7 +148,7 @@ impl Engine {
 /// The time that workers pinned to `cpus` take to meet once.
 pub fn measure_barrier(cpus: &[usize]) -> Result<Duration> {
     let pool = crate::pool::Pool::shared(&cpus.iter().copied().map(Some).collect::<Vec<_>>())?;
-    const MEETINGS: u32 = 200;
+    const MEETINGS: u32 = 2000;
     let time = |_| {
         let start = Instant::now();
         lock(&pool).run(&mut vec![(); cpus.len()], 1, |seat, ()| {

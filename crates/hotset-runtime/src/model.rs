@@ -93,9 +93,6 @@ impl Model {
 
     /// How far ahead to prefetch weights.
     pub fn lookahead(&self) -> usize {
-        if kernels::knob(0) > 0 {
-            return kernels::knob(0);
-        }
         // Others use the cache too, so a model that fills it does not stay in it.
         let is_small =
             self.plan.workers.iter().all(|worker| 4 * worker.weight_bytes < 3 * worker.budget);

@@ -23,6 +23,8 @@ pub(crate) struct Bpe {
     pub frame: [Vec<u32>; 2],
     /// Whether encoding puts a space before a text, which decoding must take off.
     pub space_prefix: bool,
+    /// Whether a text's own first space must be doubled for that, as `pre_tokenizer` adds none there.
+    pub doubles_first_space: bool,
 }
 
 #[derive(Debug)]

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use hotset_format::{TokenKind, Vocabulary, VocabularyKind};
+use hotset_format::{TokenKind, TokenizerJson, Vocabulary, VocabularyKind, limits};
 use serde_json::{Map, Value, json};
 
 use crate::{
@@ -75,6 +75,7 @@ fn blank(alphabet: Alphabet) -> Bpe {
         added_tokens: Vec::new(),
         frame: Default::default(),
         space_prefix: false,
+        doubles_first_space: false,
     }
 }
 
@@ -83,6 +84,8 @@ pub(crate) fn read(vocabulary: Vocabulary) -> Result<Bpe> {
     if let Some(json) = json {
         return crate::json::read(&json);
     }
+    let takes_spaces =
+        matches!(kind, VocabularyKind::SentencePiece { markers_take_spaces: true, .. });
     let mut bpe = blank(Alphabet::Bytes);
     match kind {
         VocabularyKind::BytePair { merges, pre_tokenizer } => {
@@ -97,7 +100,13 @@ pub(crate) fn read(vocabulary: Vocabulary) -> Result<Bpe> {
             bpe.merges =
                 Merges::Ranked(merges.into_iter().map(Merges::join).collect::<Result<_>>()?);
         }
-        VocabularyKind::SentencePiece { scores, space_prefix } => {
+        VocabularyKind::SentencePiece { scores, space_prefix, .. } => {
+            if tokens.iter().any(|token| token.0.len() > limits::PIECE_BYTES) {
+                return Err(Error::Tokenizer(format!(
+                    "a token is past the limit of {} bytes",
+                    limits::PIECE_BYTES
+                )));
+            }
             let prepend = space_prefix.then(|| json!({"type": "Prepend", "prepend": "\u{2581}"}));
             let replace =
                 json!({"type": "Replace", "pattern": {"String": " "}, "content": "\u{2581}"});
@@ -113,9 +122,10 @@ pub(crate) fn read(vocabulary: Vocabulary) -> Result<Bpe> {
     }
     for (id, (token, kind)) in tokens.iter().enumerate() {
         if matches!(kind, TokenKind::Control | TokenKind::Unknown | TokenKind::UserDefined) {
+            let rstrip = takes_spaces && !matches!(&**token, "<unk>" | "<s>" | "<|endoftext|>");
             bpe.added_tokens.push(json!({
                 "id": id, "content": token, "special": *kind != TokenKind::UserDefined,
-                "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+                "single_word": false, "lstrip": false, "rstrip": rstrip, "normalized": false,
             }));
         }
     }
@@ -124,7 +134,7 @@ pub(crate) fn read(vocabulary: Vocabulary) -> Result<Bpe> {
 
 /// The nearest that GGUF has to a tokenizer that was read from `json`. Where that is not exact,
 /// the JSON goes with it.
-pub(crate) fn write(bpe: &Bpe, json: &str) -> Vocabulary {
+pub(crate) fn write(bpe: &Bpe, json: &TokenizerJson) -> Vocabulary {
     let merges = match &bpe.merges {
         Merges::Ranked(merges) => merges.as_slice(),
         Merges::Scored(_) => &[],
@@ -147,7 +157,15 @@ pub(crate) fn write(bpe: &Bpe, json: &str) -> Vocabulary {
                 merges.iter().enumerate().rev().map(|(rank, m)| (&*m.0, rank)).collect();
             let score = |token: &str| -(*ranks.get(token).unwrap_or(&merges.len()) as f32);
             let scores = bpe.tokens.iter().map(|token| score(&token.0)).collect();
-            VocabularyKind::SentencePiece { scores, space_prefix: bpe.space_prefix }
+            let markers_take_spaces = bpe
+                .added_tokens
+                .iter()
+                .any(|token| token["content"] == "<|end|>" && token["rstrip"] == true);
+            VocabularyKind::SentencePiece {
+                scores,
+                space_prefix: bpe.space_prefix,
+                markers_take_spaces,
+            }
         }
     };
     let strips =
@@ -155,10 +173,15 @@ pub(crate) fn write(bpe: &Bpe, json: &str) -> Vocabulary {
     let exact = named.is_some()
         && !bpe.added_tokens.iter().any(strips)
         && bpe.frame.iter().all(|ids| ids.len() < 2);
+    // These are matched in the text as it is written, before its spaces are spelled.
+    let matched_as = |(token, kind): &(String, TokenKind)| match (kind, bpe.alphabet) {
+        (TokenKind::UserDefined, Alphabet::Pieces) => (token.replace('\u{2581}', " "), *kind),
+        _ => (token.clone(), *kind),
+    };
     let [prefix, suffix] = bpe.frame.each_ref().map(|ids| ids.first().copied());
     Vocabulary {
         kind,
-        tokens: bpe.tokens.clone(),
+        tokens: bpe.tokens.iter().map(matched_as).collect(),
         prefix,
         suffix,
         json: (!exact).then(|| json.to_owned()),

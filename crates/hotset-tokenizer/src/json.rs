@@ -1,13 +1,13 @@
 //! Reading `tokenizer.json`.
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
-use hotset_format::{TokenKind, limits};
+use hotset_format::{TokenKind, TokenizerJson, limits};
 use serde::{
     Deserialize, Deserializer,
     de::{self, MapAccess, SeqAccess, Visitor},
 };
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::{
     Error, Result,
@@ -41,9 +41,12 @@ struct Tokens(Vec<(String, TokenKind)>);
 
 struct Merge((String, usize));
 
-pub(crate) fn read(json: &str) -> Result<Bpe> {
-    let File { added_tokens, normalizer, pre_tokenizer, post_processor, model } =
-        serde_json::from_str(json).map_err(|e| Error::Tokenizer(format!("tokenizer.json: {e}")))?;
+pub(crate) fn read(TokenizerJson { tokenizer, overrides }: &TokenizerJson) -> Result<Bpe> {
+    let mut file: File = serde_json::from_str(tokenizer)
+        .map_err(|e| Error::Tokenizer(format!("tokenizer.json: {e}")))?;
+    file.add_tokens(overrides);
+    let doubles_first_space = file.place_spaces(overrides);
+    let File { added_tokens, normalizer, pre_tokenizer, post_processor, model } = file;
     let Model { mut tokens, merges, mut options } = model;
     options.insert("type".into(), "BPE".into());
 
@@ -74,6 +77,7 @@ pub(crate) fn read(json: &str) -> Result<Bpe> {
     Ok(Bpe {
         alphabet: if is_bytes { Alphabet::Bytes } else { Alphabet::Pieces },
         space_prefix: { steps(&normalizer).chain(steps(&pre_tokenizer)).any(prefixes) },
+        doubles_first_space,
         frame: frame(&post_processor)?,
         tokens: tokens.0,
         merges: Merges::Ranked(merges.into_iter().map(|merge| merge.0).collect()),
@@ -82,6 +86,40 @@ pub(crate) fn read(json: &str) -> Result<Bpe> {
         pre_tokenizer,
         added_tokens,
     })
+}
+
+impl File {
+    /// Takes in the tokens that only `tokenizer_config.json` lists, or that it lists differently.
+    fn add_tokens(&mut self, overrides: &Value) {
+        let mut by_id: BTreeMap<_, _> =
+            self.added_tokens.drain(..).map(|token| (token["id"].as_u64(), token)).collect();
+        for (id, token) in overrides["added_tokens_decoder"].as_object().into_iter().flatten() {
+            let (Ok(id), Some(token)) = (id.parse::<u64>(), token.as_object()) else { continue };
+            let mut whole = json!({"id": id, "special": false, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});
+            token.iter().for_each(|(key, value)| whole[key] = value.clone());
+            by_id.insert(Some(id), whole);
+        }
+        self.added_tokens.extend(by_id.into_values());
+    }
+
+    /// `transformers` takes the places of a Llama tokenizer's added spaces from its config. Returns
+    /// whether the file had SentencePiece's rule, by which a text that starts with a space gets one too.
+    fn place_spaces(&mut self, overrides: &Value) -> bool {
+        let is_llama = matches!(
+            overrides["tokenizer_class"].as_str(),
+            Some("LlamaTokenizer" | "LlamaTokenizerFast")
+        );
+        if !is_llama || steps(&self.pre_tokenizer).any(|step| step["type"] != "Metaspace") {
+            return false;
+        }
+        let scheme = match (&overrides["add_prefix_space"], &overrides["legacy"]) {
+            (Value::Bool(false), _) => "never",
+            (_, Value::Bool(true)) => "always",
+            _ => "first",
+        };
+        self.pre_tokenizer = json!({"type": "Metaspace", "replacement": "\u{2581}", "prepend_scheme": scheme, "split": false});
+        steps(&self.normalizer.take()).any(|step| step["type"] == "Prepend") && scheme != "never"
+    }
 }
 
 fn frame(post_processor: &Value) -> Result<[Vec<u32>; 2]> {

@@ -54,6 +54,9 @@ impl Tokenizer {
         let [prefix, suffix] =
             self.0.bpe.frame.each_ref().map(|ids| if framed { &ids[..] } else { &[] });
         let mut ids = prefix.to_vec();
+        let doubled =
+            (self.0.bpe.doubles_first_space && text.starts_with(' ')).then(|| format!(" {text}"));
+        let text = doubled.as_deref().unwrap_or(text);
         self.encoder_for(text)?.encode(text, false, &mut ids)?;
         ids.extend(suffix);
         Ok(ids)

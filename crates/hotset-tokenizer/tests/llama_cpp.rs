@@ -42,3 +42,12 @@ fn llama_2_puts_a_space_before_a_text_even_after_a_space() {
     assert_eq!(tokenizer.encode(" Hello world", false).unwrap(), [29871, 15043, 3186]);
     assert_eq!(tokenizer.encode("Hello world", true).unwrap(), [1, 15043, 3186]);
 }
+
+#[test]
+#[ignore = "needs llama.cpp's source"]
+fn phi_3_markers_swallow_the_white_space_after_them() {
+    assert_eq!(
+        open("phi-3").encode("<|user|>\nHello<|end|>\n<|assistant|>\n", false).unwrap(),
+        [32010, 15043, 32007, 32001]
+    );
+}

@@ -13,8 +13,11 @@ fn tokenizer(template: &str) -> Tokenizer {
     let words = WORDS.map(|text| (text.to_owned(), TokenKind::Normal));
     let bytes = (0..=255).map(|byte| (format!("<0x{byte:02X}>"), TokenKind::Byte));
     let tokens: Vec<_> = markers.into_iter().chain(words).chain(bytes).collect();
-    let kind =
-        VocabularyKind::SentencePiece { scores: vec![0.0; tokens.len()], space_prefix: true };
+    let kind = VocabularyKind::SentencePiece {
+        scores: vec![0.0; tokens.len()],
+        space_prefix: true,
+        markers_take_spaces: false,
+    };
     let vocabulary = Vocabulary { kind, tokens, prefix: Some(0), suffix: None, json: None };
     Tokenizer::new(TextSpec {
         tokenizer: Some(TokenizerData::Vocabulary(vocabulary)),

@@ -202,7 +202,7 @@ impl Peer {
             Work::Start => {
                 let name = if self.repacks { "llama-cli" } else { "llama-completion" };
                 let arguments =
-                    "-n 1 -c 512 --temp 0 --ignore-eos --no-warmup --no-display-prompt -p";
+                    "-n 2 -c 512 --temp 0 --ignore-eos --no-warmup --no-display-prompt -p";
                 starts_per_second(tool(name, arguments).arg(START_PROMPT))
             }
         }

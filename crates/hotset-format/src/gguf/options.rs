@@ -86,6 +86,10 @@ pub(crate) fn read(metadata: &Config, store: &mut Store) -> Result<Config> {
         config.set("rope_type", "linear");
     }
     config.refuse("rope.scaling.yarn_log_multiplier")?;
+    if ![1.0, -1.0].contains(&config.number_or("rope.scaling.yarn_ext_factor", 1.0)?) {
+        config.refuse_unless("rope.scaling.yarn_ext_factor", 1.0)?;
+    }
+    config.alias("rope.scaling.yarn_truncate", "truncate");
     config.alias("rope.scaling.yarn_attn_factor", "attention_factor");
     config.alias("rope.scaling.attn_factor", "attention_factor");
     store.remove(LONG_DIVISORS);

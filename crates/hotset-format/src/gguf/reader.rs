@@ -66,7 +66,7 @@ impl Gguf {
 
     /// Apart from parsing, so that the tokenizer of a file of an unknown type can still be read.
     pub fn tensors(&self) -> Result<Store> {
-        let mut store = Store::new();
+        let (mut store, mut total) = (Store::new(), 0);
         // The last tensor first, so that a file that is cut short is told its full size.
         for Entry { name, shape, dtype, offset } in self.entries.iter().rev() {
             let dtype = DType::from_gguf_id(*dtype)?;
@@ -77,6 +77,11 @@ impl Gguf {
                 usize::try_from(*offset).ok().and_then(|at| at.checked_add(self.data_start));
             let start = start.ok_or_else(|| invalid!("the offset of `{name}` overflows"))?;
             let tensor = Tensor::stored(&self.storage, start, dtype, shape)?;
+            // Tensors that share bytes would let a small file ask for any amount of memory.
+            total += tensor.rows() * dtype.row_bytes(tensor.cols());
+            if total > self.storage.bytes().len() {
+                return Err(invalid!("the tensors overlap: they add up to more than the file"));
+            }
             if store.insert(name.clone(), tensor).is_some() {
                 return Err(invalid!("the tensor `{name}` appears twice"));
             }

@@ -3,7 +3,8 @@
 use serde_json::{Value, json};
 
 use crate::{
-    Result, SamplingDefaults, TextSpec, TokenKind, TokenizerData, Vocabulary, VocabularyKind,
+    Result, SamplingDefaults, TextSpec, TokenKind, TokenizerData, TokenizerJson, Vocabulary,
+    VocabularyKind,
     config::Config,
     error::{invalid, unsupported, within},
     limits,
@@ -11,11 +12,15 @@ use crate::{
 
 const END_KEYS: [&str; 3] =
     ["tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id"];
-/// Holds the end tokens past those that have a key of their own.
-const MORE_END_TOKENS: &str = "tokenizer.ggml.eos_token_ids";
+/// Where this is present it lists every end token, and none is guessed.
+const ALL_END_TOKENS: &str = "tokenizer.ggml.eos_token_ids";
+const JSON_OVERRIDES: &str = "tokenizer.huggingface.overrides";
 /// Published files often name one end token, and leave the reader to know these.
+const END_OF_TEXT: [&str; 4] = ["<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>"];
 const END_OF_TURN: [&str; 5] =
     ["<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>"];
+const START_OF_TURN: [&str; 5] =
+    ["<|im_start|>", "<start_of_turn>", "<|system|>", "<|user|>", "<|assistant|>"];
 
 pub(crate) fn read(metadata: &Config) -> Result<TextSpec> {
     let id = |name: &str| metadata.parse::<u32>(&format!("tokenizer.ggml.{name}_token_id"));
@@ -34,7 +39,8 @@ pub(crate) fn read(metadata: &Config) -> Result<TextSpec> {
     for key in END_KEYS {
         text.end_tokens.extend(metadata.parse::<u32>(key)?);
     }
-    text.end_tokens.extend(metadata.parse::<Vec<u32>>(MORE_END_TOKENS)?.unwrap_or_default());
+    let listed = metadata.parse::<Vec<u32>>(ALL_END_TOKENS)?;
+    listed.iter().for_each(|all| text.end_tokens.clone_from(all));
 
     let Some(vocabulary) = vocabulary(metadata)? else { return Ok(text) };
     for (name, key) in [("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")] {
@@ -42,9 +48,11 @@ pub(crate) fn read(metadata: &Config) -> Result<TextSpec> {
             text.named_tokens.insert(format!("{name}_token"), token.clone());
         }
     }
-    for (id, (token, kind)) in (0..).zip(&vocabulary.tokens) {
-        let ends_turn = *kind != TokenKind::Normal && END_OF_TURN.contains(&token.as_str());
-        if ends_turn && text.chat_template.as_ref().is_some_and(|source| source.contains(token)) {
+    let markers = (0..).zip(&vocabulary.tokens).filter(|(_, token)| token.1 != TokenKind::Normal);
+    for (id, (token, _)) in markers.filter(|_| listed.is_none()) {
+        let in_template =
+            || text.chat_template.as_ref().is_some_and(|source| source.contains(token));
+        if END_OF_TEXT.contains(&&**token) || (END_OF_TURN.contains(&&**token) && in_template()) {
             text.end_tokens.push(id);
         }
     }
@@ -53,7 +61,16 @@ pub(crate) fn read(metadata: &Config) -> Result<TextSpec> {
 }
 
 fn vocabulary(metadata: &Config) -> Result<Option<Vocabulary>> {
-    let pre_tokenizer = metadata.text("tokenizer.ggml.pre")?.unwrap_or("default").to_owned();
+    let architecture = metadata.text("general.architecture")?;
+    // Files from before this key have their family's splitting.
+    let pre_tokenizer =
+        match (metadata.text("tokenizer.ggml.pre")?.unwrap_or("default"), architecture) {
+            ("default", Some("gpt2")) => "gpt-2",
+            ("default", Some("gptneox")) => "olmo",
+            ("default", Some("qwen2")) => "qwen2",
+            (named, _) => named,
+        }
+        .to_owned();
     let (kind, usually_prefixed) = match metadata.text("tokenizer.ggml.model")? {
         None | Some("none" | "no_vocab") => return Ok(None),
         Some("gpt2") => {
@@ -66,7 +83,8 @@ fn vocabulary(metadata: &Config) -> Result<Option<Vocabulary>> {
             let scores: Option<Vec<Option<f32>>> = metadata.parse("tokenizer.ggml.scores")?;
             let scores = scores.into_iter().flatten().map(|s| s.unwrap_or(f32::MIN)).collect();
             let space_prefix = metadata.parse("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
-            (VocabularyKind::SentencePiece { scores, space_prefix }, true)
+            let markers_take_spaces = architecture == Some("phi3");
+            (VocabularyKind::SentencePiece { scores, space_prefix, markers_take_spaces }, true)
         }
         Some(other) => return Err(unsupported!("the `{other}` tokenizer is not supported")),
     };
@@ -74,7 +92,14 @@ fn vocabulary(metadata: &Config) -> Result<Option<Vocabulary>> {
     within("the number of tokens", texts.len() as u64, limits::VOCABULARY)?;
     let kinds: Vec<u64> = metadata.parse("tokenizer.ggml.token_type")?.unwrap_or_default();
     let kinds = kinds.into_iter().chain(std::iter::repeat(1)).map(TokenKind::from_number);
-    let tokens: Vec<_> = texts.into_iter().zip(kinds).collect();
+    let mut tokens: Vec<_> = texts.into_iter().zip(kinds).collect();
+    // Older files type these as text, which would let a message end its turn.
+    for (token, kind) in tokens.iter_mut().filter(|token| token.0.starts_with('<')) {
+        let in_chats = END_OF_TURN.iter().chain(&START_OF_TURN).any(|marker| marker == token);
+        if in_chats || END_OF_TEXT[..2].contains(&&**token) {
+            *kind = TokenKind::Control;
+        }
+    }
 
     let added = |name: &str, usually: bool| {
         let wanted =
@@ -88,7 +113,11 @@ fn vocabulary(metadata: &Config) -> Result<Option<Vocabulary>> {
         }
     };
     let (prefix, suffix) = (added("bos", usually_prefixed)?, added("eos", false)?);
-    let json = metadata.parse("tokenizer.huggingface.json")?;
+    let overrides =
+        Config::from_json(metadata.text(JSON_OVERRIDES)?.unwrap_or("{}"))?.values.into();
+    let json = metadata
+        .parse("tokenizer.huggingface.json")?
+        .map(|tokenizer| TokenizerJson { tokenizer, overrides });
     Ok(Some(Vocabulary { kind, tokens, prefix, suffix, json }))
 }
 
@@ -117,11 +146,11 @@ pub(crate) fn write(metadata: &mut Config, text: &TextSpec, rows: usize) -> Resu
         vocabulary?.tokens.iter().position(|token| token.0 == *wanted).map(|id| id as u32)
     };
     // A template's `eos_token` is the first end token, so the tokenizer's own comes first.
-    let mut ends = text.end_tokens.clone();
-    ends.sort_by_key(|id| Some(*id) != named("eos_token"));
-    ends.extend(named("eos_token").filter(|_| ends.is_empty()));
+    let mut ends = Vec::from_iter(named("eos_token"));
+    ends.extend(text.end_tokens.iter().filter(|id| Some(**id) != named("eos_token")));
     END_KEYS.iter().zip(&ends).for_each(|(key, id)| set(key, json!(id)));
-    set(MORE_END_TOKENS, json!(ends.get(END_KEYS.len()..).filter(|more| !more.is_empty())));
+    let own = if text.end_tokens.is_empty() { &ends } else { &text.end_tokens };
+    set(ALL_END_TOKENS, json!(Some(own).filter(|own| !own.is_empty())));
     let start = vocabulary.and_then(|v| v.prefix).or(named("bos_token")).or(text.start_token);
     set("tokenizer.ggml.bos_token_id", json!(start));
     set("tokenizer.ggml.unknown_token_id", json!(named("unk_token")));
@@ -140,14 +169,19 @@ pub(crate) fn write(metadata: &mut Config, text: &TextSpec, rows: usize) -> Resu
     set("tokenizer.ggml.token_type", json!(kinds));
     set("tokenizer.ggml.add_bos_token", json!(vocabulary.prefix.is_some()));
     set("tokenizer.ggml.add_eos_token", json!(vocabulary.suffix.is_some()));
-    set("tokenizer.huggingface.json", json!(vocabulary.json));
+    if let Some(TokenizerJson { tokenizer, overrides }) = &vocabulary.json {
+        set("tokenizer.huggingface.json", json!(tokenizer));
+        set(JSON_OVERRIDES, json!(overrides.to_string()));
+    }
     match &vocabulary.kind {
         VocabularyKind::BytePair { merges, pre_tokenizer } => {
             set("tokenizer.ggml.model", json!("gpt2"));
             set("tokenizer.ggml.pre", json!(pre_tokenizer));
             set("tokenizer.ggml.merges", json!(merges));
         }
-        VocabularyKind::SentencePiece { scores, space_prefix } => {
+        VocabularyKind::SentencePiece { scores, space_prefix, markers_take_spaces } => {
+            // llama.cpp knows this habit by the model's name.
+            set("general.name", json!(markers_take_spaces.then_some("Phi-3")));
             let scores = scores.iter().copied().chain(std::iter::repeat(0.0)).take(rows);
             set("tokenizer.ggml.model", json!("llama"));
             set("tokenizer.ggml.scores", scores.collect());

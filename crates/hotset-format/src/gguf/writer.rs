@@ -8,6 +8,7 @@ use super::{ALIGNMENT, MAGIC, kind};
 use crate::{DType, Tensor, config::Config};
 
 /// A tensor to write: the rows of `parts`, one after another, converted to `dtype`.
+#[derive(Clone)]
 pub(crate) struct Entry {
     pub name: String,
     /// Outermost first.

@@ -89,9 +89,6 @@ impl Worker<'_, '_> {
     /// A lone token's key goes to a line for every two elements. Asked for now, those lines arrive
     /// during the projections.
     fn prefetch_tile(&self, step: &Attention<usize, usize>) {
-        if hotset_kernels::knob(1) == 1 {
-            return;
-        }
         let ([row], Some(heads)) = (&self.job.deal.rows[..], &self.model.plan.kv_bounds) else {
             return;
         };
