@@ -29,15 +29,24 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     [&files, &folders].into_iter().try_for_each(fs::create_dir_all)?;
 
     let llama2c = [[2, 1, 1, 1, 1, 4, 1].map(i32::to_le_bytes).concat(), vec![0; 160]].concat();
-    let piece = |text: &str| [&[0; 4], &(text.len() as u32).to_le_bytes()[..], text.as_bytes()].concat();
+    let piece =
+        |text: &str| [&[0; 4], &(text.len() as u32).to_le_bytes()[..], text.as_bytes()].concat();
     let pieces = [vec![5, 0, 0, 0], ["<unk>", "<s>", "</s>", " a"].map(piece).concat()].concat();
     fs::write(files.join("llama2c"), &llama2c)?;
 
     // GPT-2 of width 1, whose every tensor is one value but for the fused one.
     let names = "wte wpe ln_f h.0.ln_1 h.0.ln_2 h.0.attn.c_proj h.0.mlp.c_fc h.0.mlp.c_proj";
-    let entry = |(at, name)| format!(r#""{name}.weight":{{"dtype":"F16","shape":[1,1],"data_offsets":[{},{}]}},"#, 2 * at, 2 * at + 2);
+    let entry = |(at, name)| {
+        format!(
+            r#""{name}.weight":{{"dtype":"F16","shape":[1,1],"data_offsets":[{},{}]}},"#,
+            2 * at,
+            2 * at + 2
+        )
+    };
     let header: String = names.split(' ').enumerate().map(entry).collect();
-    let header = format!(r#"{{{header}"h.0.attn.c_attn.weight":{{"dtype":"F16","shape":[1,3],"data_offsets":[16,22]}}}}"#);
+    let header = format!(
+        r#"{{{header}"h.0.attn.c_attn.weight":{{"dtype":"F16","shape":[1,3],"data_offsets":[16,22]}}}}"#
+    );
     let weights = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[0; 22]].concat();
     let smallest = r#"{"model_type":"gpt2","vocab_size":1,"n_embd":1,"n_head":1,"n_layer":1,"n_inner":1,"n_positions":1}"#;
     let options = format!(r#"{{"eos_token": "</s>", "chat_template": "{TEMPLATE}"}}"#);
@@ -45,7 +54,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let configs = FAMILIES.map(|family| format!(r#"{{{SHAPE}, "model_type": {family}}}"#));
     for (index, config) in configs.iter().map(String::as_str).chain([smallest]).enumerate() {
         let checkpoint = Checkpoint::synthetic(config, 0)?;
-        let text = hotset_format::TextSpec { chat_template: Some(TEMPLATE.into()), ..checkpoint.synthetic_text() };
+        let text = hotset_format::TextSpec {
+            chat_template: Some(TEMPLATE.into()),
+            ..checkpoint.synthetic_text()
+        };
         let precision = Precision { dtype: Some(DType::Q4_0), head_dtype: None };
         export(&checkpoint, &text, precision, &files.join(index.to_string()))?;
 

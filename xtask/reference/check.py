@@ -7,12 +7,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+import tiny
 import torch
 import transformers
-from huggingface_hub import snapshot_download
-
-import tiny
 from compare import accuracy, round_layers
+from huggingface_hub import snapshot_download
 
 ROOT = Path(__file__).resolve().parents[2]
 TEXT = (ROOT / "crates/hotset-cli/src/commands/check.txt").read_text()

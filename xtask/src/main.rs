@@ -10,7 +10,7 @@ mod tidy;
 
 use anyhow::Result;
 use clap::Parser;
-use shell::{Run, cargo, command, release_binary};
+use shell::{Run, built, cargo, command, in_workspace, release_binary};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -36,6 +36,16 @@ enum Task {
     },
     /// Time hotset and its peers side by side
     Bench(bench::Args),
+    /// Time the library, Python and the server, or put the server through a long check
+    Serving {
+        #[arg(value_parser = ["speed", "soak", "harness"])]
+        script: String,
+        /// Passed to that script in xtask/serving; try --help
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
+    /// Build the Python wheel into target/wheels/release
+    Wheel,
 }
 
 fn main() -> Result<()> {
@@ -54,7 +64,7 @@ fn main() -> Result<()> {
         Task::Synth(args) => synth::run(&args),
         Task::Tidy => tidy::run(),
         Task::ReferenceCheck { arguments } => {
-            let (hotset, python) = (release_binary()?, setup::reference_python()?);
+            let (hotset, python) = (release_binary()?, setup::reference_python(&[])?);
             cargo("build --release --package hotset-cli --example logits").run()?;
             command(python)
                 .arg(shell::root().join("xtask/reference/check.py"))
@@ -64,25 +74,51 @@ fn main() -> Result<()> {
                 .run()
         }
         Task::Bench(args) => bench::run(&args),
+        Task::Serving { script, arguments } => serving(&script, &arguments),
+        Task::Wheel => setup::install_wheel(&setup::python_tools()?, "release"),
     }
+}
+
+fn serving(script: &str, arguments: &[String]) -> Result<()> {
+    let python = if script == "harness" {
+        setup::reference_python(&["lm_eval[api]", "accelerate"])?
+    } else {
+        setup::python_tools()?
+    };
+    let mut run = in_workspace(&python);
+    run.arg(format!("xtask/serving/{script}.py")).args(arguments).env("HOTSET", release_binary()?);
+    if script == "speed" {
+        cargo("build --release --package hotset-cli --example stream").run()?;
+        setup::install_wheel(&python, "release")?;
+        run.env("LLAMA_SERVER", llama_cpp::bench_program(false)?.with_file_name("llama-server"));
+    }
+    run.run()
 }
 
 fn test() -> Result<()> {
     setup::build_tools()?;
-    let python = setup::lint_tools()?;
+    setup::lint_tools()?;
+    let python = setup::python_tools()?;
+    let module = |line: &str| {
+        let mut module = in_workspace(&python);
+        module.arg("-m").args(line.split(' ')).env("HOTSET", built("debug/hotset")).run()
+    };
     cargo("fmt --all --check").run()?;
+    cargo("fmt --check --manifest-path fuzz/Cargo.toml").run()?;
     tidy::run()?;
-    for lint in ["ruff check", "ruff format --check", "mypy"] {
-        command(&python)
-            .current_dir(shell::root().join("xtask/reference"))
-            .arg("-m")
-            .args(lint.split(' '))
-            .run()?;
-    }
+    ["ruff check", "ruff format --check", "mypy"].into_iter().try_for_each(module)?;
     cargo("clippy --locked --workspace --all-targets -- -D warnings").run()?;
     cargo("clippy --locked --package hotset --no-default-features -- -D warnings").run()?;
+    cargo(
+        "clippy --manifest-path fuzz/Cargo.toml --all-targets --target-dir target -- -D warnings",
+    )
+    .run()?;
     // The ignored tests are those that need a download.
     cargo("test --locked --workspace -- --include-ignored")
         .env("LLAMA_CPP_SOURCE", llama_cpp::source()?)
-        .run()
+        .run()?;
+    setup::install_wheel(&python, "dev")?;
+    ["pytest crates/hotset-python/tests", "pytest crates/hotset-server/tests"]
+        .into_iter()
+        .try_for_each(module)
 }

@@ -2,12 +2,12 @@
 
 use std::{
     io::{self, IsTerminal},
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use anyhow::{Result, bail, ensure};
 
-use crate::shell::{Run, built, cargo, command};
+use crate::shell::{Run, built, cargo, command, in_workspace};
 
 /// Something that the system must have, and its packages for apt, dnf, pacman and Homebrew.
 pub struct Need {
@@ -86,29 +86,64 @@ pub fn build_tools() -> Result<()> {
     if cfg!(target_os = "linux") { install(&[HWLOC, UDEV]) } else { install(&[HWLOC]) }
 }
 
-/// Adds rustfmt and clippy, and returns a Python that has ruff and mypy.
-pub fn lint_tools() -> Result<PathBuf> {
+/// Adds rustfmt and clippy where they are missing.
+pub fn lint_tools() -> Result<()> {
     if !cargo("fmt --version").works() || !cargo("clippy --version").works() {
         command("rustup").args(["component", "add", "rustfmt", "clippy"]).run()?;
     }
-    virtual_environment("lint", &["ruff", "mypy"])
+    Ok(())
+}
+
+/// A Python that has what lints, builds and tests the package, and the clients of the server.
+pub fn python_tools() -> Result<PathBuf> {
+    virtual_environment(
+        "tools",
+        &["ruff", "mypy", "maturin", "pytest", "numpy", "openai", "ray[data]"],
+    )
+}
+
+/// Builds the wheel in `profile`, and installs it for `python`, which has [`python_tools`].
+pub fn install_wheel(python: &Path, profile: &str) -> Result<()> {
+    let folder = built(&format!("wheels/{profile}"));
+    let build = [
+        "-m",
+        "maturin",
+        "build",
+        "--locked",
+        "--manifest-path",
+        "crates/hotset-python/Cargo.toml",
+    ];
+    in_workspace(python).args(build).args(["--profile", profile, "--out"]).arg(&folder).run()?;
+    let install = [
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--force-reinstall",
+        "--no-deps",
+        "--no-index",
+        "hotset",
+    ];
+    command(python).args(install).arg("--find-links").arg(folder).run()
 }
 
 /// A Python in the build folder that has `packages`.
 pub fn virtual_environment(name: &str, packages: &[&str]) -> Result<PathBuf> {
     let folder = built(&format!("python/{name}"));
     let python = folder.join(if cfg!(windows) { "Scripts/python.exe" } else { "bin/python" });
-    if !has_modules(&python, packages) {
+    if !python.exists() {
         install(&[PYTHON])?;
+        command("python3").args(["-m", "venv"]).arg(&folder).run()?;
+    }
+    if !has_modules(&python, packages) {
         eprintln!("Installing {} into {}", packages.join(", "), folder.display());
-        command("python3").args(["-m", "venv", "--clear"]).arg(&folder).run()?;
         command(&python).args(["-m", "pip", "install", "--quiet"]).args(packages).run()?;
     }
     Ok(python)
 }
 
 /// A Python that has PyTorch and transformers. conda-forge's build of those is far the smaller.
-pub fn reference_python() -> Result<PathBuf> {
+pub fn reference_python(more: &[&str]) -> Result<PathBuf> {
     const MODULES: [&str; 2] = ["torch", "transformers"];
     let folder = built("python/reference");
     let python = folder.join("bin/python");
@@ -121,11 +156,12 @@ pub fn reference_python() -> Result<PathBuf> {
             .args(packages)
             .run()?;
     }
-    virtual_environment("reference", &MODULES)
+    virtual_environment("reference", &[&MODULES[..], more].concat())
 }
 
-fn has_modules(python: &std::path::Path, modules: &[&str]) -> bool {
+fn has_modules(python: &Path, packages: &[&str]) -> bool {
     let script =
         "import sys, importlib.util as u; sys.exit(not all(map(u.find_spec, sys.argv[1:])))";
+    let modules = packages.iter().filter_map(|package| package.split('[').next());
     command(python).args(["-c", script]).args(modules).works()
 }

@@ -23,16 +23,23 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
 
 /// Cargo at the workspace's root, with `arguments` split at spaces.
 pub fn cargo(arguments: &str) -> Command {
-    let mut cargo = command(env!("CARGO"));
-    cargo.current_dir(root()).args(arguments.split(' '));
+    let mut cargo = in_workspace(env!("CARGO"));
+    cargo.args(arguments.split(' '));
+    cargo
+}
+
+/// A program that builds or checks the workspace, at its root.
+pub fn in_workspace(program: impl AsRef<OsStr>) -> Command {
+    let mut program = command(program);
+    program.current_dir(root());
     // `cargo run` sets these for xtask itself, and some build scripts rerun when they change.
     let inherited =
         |name: &String| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
     std::env::vars()
         .map(|(name, _)| name)
         .filter(inherited)
-        .for_each(|name| _ = cargo.env_remove(name));
-    cargo
+        .for_each(|name| _ = program.env_remove(name));
+    program
 }
 
 /// Builds the `hotset` command, and returns its path.

@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::shell::{Run, cargo, root};
 
 /// Each crate, and the crates of this workspace that it may depend on.
-const DEPENDENCIES: [(&str, &[&str]); 10] = [
+const DEPENDENCIES: [(&str, &[&str]); 12] = [
     ("hotset-topology", &[]),
     ("hotset-format", &[]),
     ("hotset-kernels", &[]),
@@ -26,7 +26,9 @@ const DEPENDENCIES: [(&str, &[&str]); 10] = [
             "hotset-topology",
         ],
     ),
-    ("hotset-cli", &["hotset"]),
+    ("hotset-server", &["hotset"]),
+    ("hotset-python", &["hotset"]),
+    ("hotset-cli", &["hotset", "hotset-server"]),
     ("hotset-benches", &["hotset-kernels"]),
     ("xtask", &["hotset-format"]),
 ];

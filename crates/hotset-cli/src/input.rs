@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use indicatif::ProgressBar;
 
 /// Bytes in a text, or in one line of a file that is read by lines: far beyond any context.
 const LONGEST_TEXT: u64 = 64 << 20;
@@ -34,18 +35,14 @@ impl TextArgs {
         if self.prompt.is_none() && self.file.is_none() {
             return Ok(None);
         }
-        self.open()?.read_up_to(None).map(|text| Some(text.unwrap_or_default()))
+        self.open()?.whole().map(Some)
     }
 
     /// The text that was named, or else a pipe on stdin.
     pub fn open(&self) -> Result<Text> {
         match (&self.prompt, &self.file) {
             (Some(text), _) => Ok(Text::new("the text", io::Cursor::new(text.clone()))),
-            (_, Some(path)) if path != Path::new("-") => {
-                let file =
-                    File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
-                Ok(Text::new(path.display(), file))
-            }
+            (_, Some(path)) => Text::file(path),
             (_, None) if io::stdin().is_terminal() => {
                 bail!("there is no text; give -f FILE or -p TEXT")
             }
@@ -58,31 +55,48 @@ impl TextArgs {
 pub struct Text {
     name: String,
     reader: Box<dyn BufRead>,
+    /// Follows the reading. It is hidden until someone gives it a place.
+    pub progress: ProgressBar,
 }
 
 impl Text {
     fn new(name: impl ToString, bytes: impl Read + 'static) -> Self {
-        let decoded =
-            DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
-        Self { name: name.to_string(), reader: Box::new(BufReader::new(decoded)) }
+        let progress = ProgressBar::hidden();
+        let decoded = DecodeReaderBytesBuilder::new()
+            .utf8_passthru(true)
+            .strip_bom(true)
+            .build(progress.wrap_read(bytes));
+        Self { name: name.to_string(), reader: Box::new(BufReader::new(decoded)), progress }
     }
 
     pub fn stdin() -> Self {
         Self::new("stdin", io::stdin())
     }
 
+    /// `-` is stdin.
+    pub fn file(path: &Path) -> Result<Self> {
+        if path == Path::new("-") {
+            return Ok(Self::stdin());
+        }
+        let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
+        let (bytes, text) = (file.metadata()?.len(), Self::new(path.display(), file));
+        text.progress.set_length(bytes);
+        Ok(text)
+    }
+
     pub fn whole(mut self) -> Result<String> {
-        Ok(self.read_up_to(None)?.unwrap_or_default())
+        let bytes = self.read_up_to(None)?;
+        self.decode(bytes)
     }
 
-    /// Without its line ending; `None` after the last.
-    pub fn line(&mut self) -> Result<Option<String>> {
-        Ok(self
-            .read_up_to(Some(b'\n'))?
-            .map(|line| line.lines().next().unwrap_or_default().to_owned()))
+    /// Without its line ending; `None` after the last. The inner error is of this line alone.
+    pub fn line(&mut self) -> Result<Option<Result<String>>> {
+        let bytes = self.read_up_to(Some(b'\n'))?;
+        let trimmed = |line: String| line.lines().next().unwrap_or_default().to_owned();
+        Ok((!bytes.is_empty()).then(|| self.decode(bytes).map(trimmed)))
     }
 
-    fn read_up_to(&mut self, delimiter: Option<u8>) -> Result<Option<String>> {
+    fn read_up_to(&mut self, delimiter: Option<u8>) -> Result<Vec<u8>> {
         let (mut bytes, mut reader) = (Vec::new(), self.reader.by_ref().take(LONGEST_TEXT + 1));
         let read = match delimiter {
             Some(delimiter) => reader.read_until(delimiter, &mut bytes),
@@ -95,8 +109,11 @@ impl Text {
                 LONGEST_TEXT >> 20
             );
         }
-        let text = String::from_utf8(bytes)
-            .with_context(|| format!("{} is not UTF-8; save it as that", self.name))?;
-        Ok(Some(text).filter(|text| !text.is_empty()))
+        Ok(bytes)
+    }
+
+    fn decode(&self, bytes: Vec<u8>) -> Result<String> {
+        String::from_utf8(bytes)
+            .with_context(|| format!("{} is not UTF-8; save it as that", self.name))
     }
 }

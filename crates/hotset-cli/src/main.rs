@@ -9,7 +9,7 @@ mod output;
 use std::{io, process::ExitCode};
 
 use clap::{Parser, Subcommand};
-use commands::{bench, chat, check, export, generate, hw, info, score, tokenize};
+use commands::{bench, chat, check, export, generate, hw, info, score, serve, tokenize};
 
 /// Runs language models from the fastest memory that can hold them
 #[derive(Parser)]
@@ -42,6 +42,8 @@ enum Command {
     Check(check::Args),
     /// Measure speed: greedy, without speculation, the median of several runs
     Bench(bench::Args),
+    /// Answer requests in the form of OpenAI's API
+    Serve(serve::Args),
 }
 
 fn main() -> ExitCode {
@@ -56,6 +58,7 @@ fn main() -> ExitCode {
         Command::Info(args) => info::run(args, json),
         Command::Check(args) => check::run(args, json),
         Command::Bench(args) => bench::run(args, json),
+        Command::Serve(args) => serve::run(args, json),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     if error

@@ -170,7 +170,7 @@ impl Page<'_> {
         let mut strip = Aligned([[0.0; STRIP]; GROUP]);
         let groups = queries.chunks(group * head_dim).zip(sums.chunks_mut(group * head_dim));
         for ((queries, sums), states) in groups.zip(states.chunks_mut(group)) {
-            let mut slots = KV_PAGE..0;
+            let mut slots = Range { start: KV_PAGE, end: 0 };
             for visible in states.iter().map(|state| state.slots(self.first)) {
                 if !visible.is_empty() {
                     slots = slots.start.min(visible.start)..slots.end.max(visible.end);

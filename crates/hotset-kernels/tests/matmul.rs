@@ -46,7 +46,7 @@ impl Draws {
         self.0 =
             self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
         let draw = (self.0 >> 33) as u32;
-        if self.1 { u32::from(draw % 8 > 0) * (end - 1) } else { draw % end }
+        if self.1 { u32::from(!draw.is_multiple_of(8)) * (end - 1) } else { draw % end }
     }
 
     fn signed(&mut self) -> f32 {

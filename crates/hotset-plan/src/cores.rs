@@ -18,7 +18,12 @@ pub(crate) fn choose(
 ) -> Result<Plan, Error> {
     let Request { machine, options, .. } = request;
     let seats = seats(request)?;
-    let plan_on = |count: usize| shard(workers(machine, &seats, count));
+    let plan_on = |count: usize| {
+        // Lone workers of many processes would all choose the same core.
+        let pinned =
+            !options.unpinned && count <= seats.len() && (count > 1 || options.cores.is_some());
+        shard(workers(machine, &seats, count, pinned))
+    };
     match options.threads {
         Some(count @ 1..=MAX_THREADS) => return Ok(plan_on(count)),
         Some(count) => return Err(Error::Threads(count)),
@@ -72,13 +77,13 @@ fn seats(request: Request<'_>) -> Result<Vec<Seat<'_>>, Error> {
     Ok(seats)
 }
 
-fn workers(machine: &Machine, seats: &[Seat<'_>], count: usize) -> Vec<Worker> {
+fn workers(machine: &Machine, seats: &[Seat<'_>], count: usize, pinned: bool) -> Vec<Worker> {
     let taken: Vec<Seat<'_>> = seats.iter().copied().cycle().take(count).collect();
     let worker = |&(cpu, core): &Seat<'_>| {
         let on_core = taken.iter().filter(|(_, other)| std::ptr::eq(*other, core)).count();
         let in_group = taken.iter().filter(|(_, other)| other.group == core.group).count();
         Worker {
-            cpu: (count <= seats.len()).then_some(cpu),
+            cpu: pinned.then_some(cpu),
             budget: machine.budget(core, in_group.div_ceil(on_core)) / on_core as u64,
             speed: if core.fast { 2 } else { 1 },
             weight_bytes: 0,

@@ -38,6 +38,8 @@ pub struct Options {
     pub cores: Option<CpuList>,
     /// How many workers to use; by default, one for each core chosen.
     pub threads: Option<usize>,
+    /// Let the system place the workers, as suits cores that other processes use too.
+    pub unpinned: bool,
     /// The most positions that a sequence may have; by default, the model's own limit.
     pub context: Option<usize>,
     /// The types to convert the weights to.

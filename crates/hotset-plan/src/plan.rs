@@ -29,7 +29,7 @@ pub struct Plan {
 /// One thread's part in a plan.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Worker {
-    /// The CPU to pin it to; `None` where there are more workers than CPUs.
+    /// The CPU to pin it to; `None` leaves its place to the system.
     pub cpu: Option<usize>,
     /// The bytes that it can keep in cache.
     pub budget: u64,

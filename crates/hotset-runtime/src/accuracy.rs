@@ -2,7 +2,7 @@
 
 use hotset_format::Precision;
 
-use crate::{Engine, Error, Reference, Result};
+use crate::{Engine, Error, Reference, Result, Task};
 
 /// Where the reference's two best logits lie this close, either may come first.
 const TIE: f32 = 0.05;
@@ -98,33 +98,34 @@ impl Engine {
     /// Compares this engine, which was planned with `precision`, with the reference on `tokens`.
     pub fn check(&mut self, tokens: &[u32], precision: Precision) -> Result<Accuracy> {
         let [_, next @ ..] = tokens else { return Err(TOO_SHORT) };
-        let mut sequence = self.sequence()?;
-        sequence.push(tokens)?;
-        sequence.rewind(0);
+        self.shape.check(0, tokens)?;
         if next.is_empty() {
             return Err(TOO_SHORT);
         }
         // The engine follows a few rows behind, so that neither's logits are all kept.
         const ROWS: usize = 64;
         let (checkpoint, inputs) = (self.model.checkpoint.clone(), &tokens[..next.len()]);
-        let (mut accuracy, mut expected, mut result) = (Accuracy::default(), Vec::new(), Ok(()));
+        let (mut accuracy, mut expected) = (Accuracy::default(), Vec::new());
+        let mut sequence = Some(self.sequence());
         Reference { checkpoint: &checkpoint, precision }.logits(inputs, |logits| {
             expected.push(logits.to_vec());
-            let (first, end) = (accuracy.positions, accuracy.positions + expected.len());
-            if result.is_ok() && (expected.len() == ROWS || end == inputs.len()) {
-                let mut expected = expected.drain(..).zip(&next[first..]);
-                let compare = |logits: &[f32]| {
-                    expected
-                        .by_ref()
-                        .take(1)
-                        .for_each(|(row, &next)| accuracy.add(&row, logits, next))
-                };
-                result = sequence
-                    .push(&inputs[first..end])
-                    .and_then(|()| self.logits(&mut sequence, first, compare));
+            let rows = accuracy.positions..accuracy.positions + expected.len();
+            let compare = |mut sequence: crate::Sequence| {
+                sequence.push(&inputs[rows.clone()])?;
+                let (sequence, output) = self.complete(sequence, Task::Logits(rows.clone()))?;
+                let found = output.logits.chunks_exact(logits.len()).zip(&next[rows.clone()]);
+                expected
+                    .iter()
+                    .zip(found)
+                    .for_each(|(row, (found, &next))| accuracy.add(row, found, next));
+                Ok(sequence)
+            };
+            if rows.len() == ROWS || rows.end == inputs.len() {
+                sequence = sequence.take().map(|sequence| sequence.and_then(compare));
+                expected.clear();
             }
         });
-        result.map(|()| accuracy)
+        sequence.transpose().map(|_| accuracy)
     }
 }
 

@@ -15,9 +15,7 @@ use hotset_topology::{
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
-use crate::{
-    Engine, Error, Generation, Phase, Result, Sequence, Settings, Speculation, pool::lock,
-};
+use crate::{Engine, Error, Hooks, Job, Phase, Result, Sequence, Settings, Speculation, Task};
 
 /// What to time.
 #[derive(Clone, Copy, Debug)]
@@ -82,11 +80,7 @@ impl Engine {
             )));
         }
         let plan = self.plan();
-        let (tokens, context) =
-            (work.depth.saturating_add(work.tokens).max(work.prompt_tokens), plan.context);
-        if tokens > context {
-            return Err(Error::ContextExceeded { tokens, context, limit: self.spec().context });
-        }
+        self.shape.check_len(work.depth.saturating_add(work.tokens).max(work.prompt_tokens))?;
         let cpus: Vec<usize> = plan.workers.iter().filter_map(|worker| worker.cpu).collect();
         let kv_bytes =
             plan.total(|w| w.kv_bytes) as f64 * (work.depth as f64 + work.tokens as f64 / 2.0);
@@ -117,7 +111,7 @@ impl Engine {
         let mut states = vec![0; model.shards.len()];
         while rates.len() < 5 || start.elapsed() < Duration::from_millis(30) {
             let (pass, streamed) = (Instant::now(), |worker| self.streamed(worker));
-            lock(&self.pool).run(&mut states, 1, |seat, digest| {
+            self.pool.lock().run(&mut states, 1, |seat, digest| {
                 *digest = streamed(seat.index())
                     .fold(0, |all, bytes| all ^ model.kernels.read_through(bytes));
             });
@@ -151,7 +145,7 @@ pub fn measure_barrier(cpus: &[usize]) -> Result<Duration> {
     const MEETINGS: u32 = 2000;
     let time = |_| {
         let start = Instant::now();
-        lock(&pool).run(&mut vec![(); cpus.len()], 1, |seat, ()| {
+        pool.lock().run(&mut vec![(); cpus.len()], 1, |seat, ()| {
             (0..MEETINGS).for_each(|_| seat.barrier(|| false))
         });
         start.elapsed().as_secs_f64()
@@ -200,13 +194,13 @@ impl Bench<'_> {
         rate.map(|_| shares.filter(|share| share.1 > 0.0).collect())
     }
 
-    /// Generations that continue `len` random tokens each, of which the last `fresh` are pending.
+    /// Jobs that continue `len` random tokens each, of which the last `fresh` are pending.
     fn start(
         &mut self,
         count: usize,
         (len, fresh): (usize, usize),
         tokens: usize,
-    ) -> Result<Vec<Generation>> {
+    ) -> Result<Vec<Job>> {
         let vocab = self.engine.spec().vocab as u32;
         let start = |(seed, mut sequence): (u64, Sequence)| {
             let mut random = Pcg64Mcg::seed_from_u64(seed);
@@ -221,39 +215,44 @@ impl Bench<'_> {
                 speculation: Speculation::Off,
                 ..Settings::default()
             };
-            Generation::new(self.engine, sequence, settings)
+            Job::new(self.engine, sequence, Task::Generate(settings, Hooks::default()))
         };
         (0..).zip(self.sequences.drain(..count)).map(start).collect()
     }
 
+    fn keep_sequences(&mut self, jobs: Vec<Job>) -> Result<()> {
+        for job in jobs.into_iter().rev() {
+            job.end.transpose()?;
+            self.sequences.insert(0, job.sequence);
+        }
+        Ok(())
+    }
+
     fn prefill(&mut self) -> Result<f64> {
         let len = self.work.prompt_tokens;
-        let (mut generations, start) = (self.start(1, (len, len), 1)?, Instant::now());
-        while generations[0].finish().is_none() {
-            self.engine.advance(&mut generations)?;
+        let (mut jobs, start) = (self.start(1, (len, len), 1)?, Instant::now());
+        while jobs[0].end.is_none() {
+            self.engine.advance(&mut jobs);
         }
         let seconds = start.elapsed().as_secs_f64();
-        self.sequences.splice(..0, generations.into_iter().map(Generation::into_sequence));
-        Ok(len as f64 / seconds)
+        self.keep_sequences(jobs).map(|()| len as f64 / seconds)
     }
 
     fn decode(&mut self, cold: bool) -> Result<f64> {
-        let mut generations =
-            self.start(self.work.batch, (self.work.depth + 1, 1), self.work.tokens)?;
+        let mut jobs = self.start(self.work.batch, (self.work.depth + 1, 1), self.work.tokens)?;
         let (mut seconds, mut tokens) = (0.0, 0);
         self.steps.reserve(self.work.tokens);
-        while generations[0].finish().is_none() {
+        while jobs[0].end.is_none() {
             if cold {
                 self.flush_weights()?;
             }
             let start = Instant::now();
-            self.engine.advance(&mut generations)?;
-            tokens += generations.iter_mut().filter_map(Generation::take_token).count();
+            self.engine.advance(&mut jobs);
+            tokens += jobs.iter_mut().flat_map(|job| job.output.tokens.drain(..)).count();
             self.steps.push(start.elapsed().as_secs_f64());
             seconds += self.steps[self.steps.len() - 1];
         }
-        self.sequences.extend(generations.into_iter().map(Generation::into_sequence));
-        Ok(tokens as f64 / seconds)
+        self.keep_sequences(jobs).map(|()| tokens as f64 / seconds)
     }
 
     fn flush_weights(&self) -> Result<()> {

@@ -10,7 +10,7 @@ use std::{io, ops::Range};
 use bytemuck::{cast_slice, cast_slice_mut};
 use hotset_format::{Mixer, ModelSpec};
 use hotset_kernels::{CACHE_LINE, KV_PAGE, Kernels, KvLayout};
-use hotset_topology::os::Region;
+use hotset_topology::os::{HUGE_PAGE, Region};
 
 use crate::{MAX_ROWS, cell::SharedRegion};
 
@@ -64,6 +64,11 @@ impl CacheShape {
         start..start + bytes
     }
 
+    /// The memory that `positions` take, in the pages that the system hands out.
+    pub fn resident_bytes(&self, positions: usize) -> usize {
+        self.bytes_for(positions).next_multiple_of(HUGE_PAGE)
+    }
+
     fn bytes_for(&self, positions: usize) -> usize {
         self.page(0, positions.next_multiple_of(KV_PAGE)).start
     }
@@ -85,12 +90,10 @@ impl Cache {
         })
     }
 
-    /// A copy of the first `positions`.
-    pub fn fork(&self, positions: usize) -> io::Result<Self> {
-        let mut copy = Self::new(self.shape)?;
-        // SAFETY: a pass borrows its sequences exclusively, so none is writing to this one.
-        unsafe { copy.memory.copy_from(&self.memory, 0..self.shape.bytes_for(positions)) };
-        Ok(copy)
+    /// Copies the first `positions` of a cache of the same shape.
+    pub fn copy_from(&mut self, source: &Self, positions: usize) {
+        // SAFETY: a pass borrows its sequences exclusively, so none is writing to `source`.
+        unsafe { self.memory.copy_from(&source.memory, 0..self.shape.bytes_for(positions)) };
     }
 
     /// # Safety

@@ -1,32 +1,28 @@
 //! A loaded model, and running passes through it.
 
-use std::{
-    borrow::BorrowMut,
-    io,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{borrow::BorrowMut, io, sync::Arc, time::Duration};
 
 use hotset_format::{Checkpoint, ModelSpec};
 use hotset_kernels::Kernels;
-use hotset_plan::{HEAD_PANEL, Plan};
+use hotset_plan::Plan;
 
 use crate::{
-    Error, MAX_BEST, Phase, Result, Sequence,
-    cache::CacheShape,
+    Error, MAX_BEST, MAX_ROWS, Phase, Result, Sequence,
     model::Model,
     pass::{Deal, Request, Want},
-    pool::{Pool, lock},
+    pool::{Pool, SharedPool},
     ranking::Ranking,
     screen::{Basis, Screen, ScreenShard},
+    sequence::Shape,
     shard::{Item, Shard},
-    worker::{self, Job, Scratch},
+    worker::{self, Pass, Results, Scratch},
 };
 
 /// A model packed into its workers' arenas.
 pub struct Engine {
     pub(crate) model: Model,
-    pub(crate) pool: Arc<Mutex<Pool>>,
+    pub(crate) pool: SharedPool,
+    pub(crate) shape: Shape,
     scratch: Vec<Scratch>,
     deal: Deal,
     /// The screen serves rows that want at most this many logits. It is lowered where the screen
@@ -43,6 +39,7 @@ impl Engine {
         let mut engine = Self {
             screened_up_to: plan.screen.map_or(0, |_| MAX_BEST),
             screen_debt: 0.0,
+            shape: Shape::new(checkpoint.spec(), plan.context),
             model: Model::new(checkpoint, plan, kernels)?,
             pool: Pool::shared(&cpus)?,
             scratch: Vec::new(),
@@ -53,7 +50,7 @@ impl Engine {
             Ok((Shard::load(model, &model.items, worker)?, Scratch::new(model)?))
         })?;
         for (shard, (scratch, outbox_words)) in loaded {
-            lock(&engine.pool).reserve_outboxes(outbox_words)?;
+            engine.pool.lock().reserve_outboxes(outbox_words)?;
             engine.model.shards.push(shard);
             engine.scratch.push(scratch);
         }
@@ -72,8 +69,22 @@ impl Engine {
 
     /// An empty sequence for this engine.
     pub fn sequence(&self) -> Result<Sequence> {
-        let (spec, context) = (self.spec(), self.plan().context);
-        Sequence::new(CacheShape::new(spec, context), spec.vocab, context, spec.context)
+        Sequence::new(self.shape)
+    }
+
+    /// The memory that the KV cache of `tokens` positions takes.
+    pub fn kv_bytes(&self, tokens: usize) -> usize {
+        self.shape.cache.resident_bytes(tokens)
+    }
+
+    /// Computes the pending tokens of `sequence` before position `end`.
+    pub(crate) fn compute(&mut self, sequence: &mut Sequence, end: usize) -> Result<()> {
+        while sequence.computed() < end {
+            let count = (end - sequence.computed()).min(MAX_ROWS);
+            sequence.request = Request { count, ..Request::NONE };
+            self.pass(&mut [&mut *sequence])?;
+        }
+        Ok(())
     }
 
     pub(crate) fn on_each_worker<T: Send>(
@@ -81,7 +92,7 @@ impl Engine {
         make: impl Fn(usize) -> io::Result<T> + Sync,
     ) -> Result<Vec<T>> {
         let mut made: Vec<_> = self.plan().workers.iter().map(|_| None).collect();
-        lock(&self.pool).run(&mut made, 1, |seat, made| *made = Some(make(seat.index())));
+        self.pool.lock().run(&mut made, 1, |seat, made| *made = Some(make(seat.index())));
         Ok(made.into_iter().flatten().collect::<io::Result<_>>()?)
     }
 
@@ -120,7 +131,7 @@ impl Engine {
         Ok((0..count).map(state).collect())
     }
 
-    /// Computes each sequence's request, at most [`crate::MAX_ROWS`] tokens in all. The outputs stay with the
+    /// Computes each sequence's request, at most [`MAX_ROWS`] tokens in all. The outputs stay with the
     /// workers until the next pass.
     pub(crate) fn pass<F: BorrowMut<Sequence> + Sync>(
         &mut self,
@@ -129,7 +140,7 @@ impl Engine {
         let (mut end, mut screened, mut most_wanted) = (0, 0, 0);
         for sequence in sequences.iter().map(F::borrow) {
             let request = sequence.request;
-            if sequence.cache.shape != CacheShape::new(self.spec(), self.plan().context) {
+            if sequence.shape != self.shape {
                 return Err(Error::Invalid("the sequence belongs to another model".into()));
             }
             if request.outputs > 0 {
@@ -145,14 +156,14 @@ impl Engine {
         self.model.ropes.iter_mut().for_each(|rope| rope.extend_to(end));
         self.deal.deal(self.scratch.len(), sequences.iter().map(F::borrow));
 
-        let job = Job {
+        let pass = Pass {
             model: &self.model,
             deal: &self.deal,
             sequences: &&*sequences,
             screened_up_to: self.screened_up_to,
         };
-        lock(&self.pool).run(&mut self.scratch, self.deal.team_size, move |seat, scratch| {
-            worker::run(&job, seat, scratch)
+        self.pool.lock().run(&mut self.scratch, self.deal.team_size, move |seat, scratch| {
+            worker::run(&pass, seat, scratch)
         });
 
         if !self.scratch.iter().all(|scratch| scratch.results.all_finite) {
@@ -200,54 +211,29 @@ impl Engine {
             own.best().iter().for_each(|candidate| into.offer(*candidate));
             into.spoiled |= own.spoiled;
         }
-        let has_finite = into.best().first().is_some_and(|best| best.logit.is_finite());
-        if has_finite && !into.spoiled { Ok(()) } else { Err(Error::NotFinite) }
+        into.check()
     }
 
     /// The workers that computed `output`, each with its tokens.
-    fn holders(&self, output: usize) -> impl Iterator<Item = (&Scratch, std::ops::Range<usize>)> {
+    pub(crate) fn holders(
+        &self,
+        output: usize,
+    ) -> impl Iterator<Item = (&Results, std::ops::Range<usize>)> {
         let each = self.scratch.len() / self.deal.team_size;
         let tokens = move |place: usize| self.plan().head.rows(place * each..(place + 1) * each);
         self.scratch[self.deal.workers_of(output)]
             .iter()
             .enumerate()
-            .map(move |(place, scratch)| (scratch, tokens(place)))
+            .map(move |(place, scratch)| (&scratch.results, tokens(place)))
     }
 
     /// Gathers the logits of a [`Want::Logits`] output.
     pub(crate) fn gather_logits(&self, output: usize, into: &mut [f32]) -> Result<()> {
-        for (scratch, tokens) in self.holders(output) {
+        for (results, tokens) in self.holders(output) {
             into[tokens.clone()]
-                .copy_from_slice(&scratch.results.logits[output * self.spec().vocab..][tokens]);
+                .copy_from_slice(&results.logits[output * self.spec().vocab..][tokens]);
         }
         if self.model.kernels.dot(into, into).is_finite() { Ok(()) } else { Err(Error::NotFinite) }
-    }
-
-    /// The result of a [`Want::NextLogProb`] output whose next token is `next`.
-    pub(crate) fn log_prob(
-        &self,
-        output: usize,
-        next: u32,
-        [peaks, sums]: &mut [Vec<f32>; 2],
-    ) -> Result<f32> {
-        let (kernels, panels, mut logit) =
-            (self.model.kernels, self.spec().vocab.div_ceil(HEAD_PANEL), 0.0);
-        peaks.clear();
-        sums.clear();
-        for (Scratch { results, .. }, tokens) in self.holders(output) {
-            let own = &results.exp_sums[output * panels..]
-                [tokens.start.div_ceil(HEAD_PANEL)..tokens.end.div_ceil(HEAD_PANEL)];
-            peaks.extend(own.iter().map(|panel| panel[0]));
-            sums.extend(own.iter().map(|panel| panel[1]));
-            if tokens.contains(&(next as usize)) {
-                logit = results.next_logits[output];
-            }
-        }
-        let peak = kernels.largest(peaks);
-        kernels.exponentiate(peaks, 1.0);
-        Some(logit - peak - kernels.dot(peaks, sums).ln())
-            .filter(|value| value.is_finite())
-            .ok_or(Error::NotFinite)
     }
 
     /// Starts or stops timing the workers, and returns their mean time in each phase since the last call.

@@ -29,6 +29,9 @@ pub enum Error {
     /// The weights are damaged, or overflow their type.
     #[error("the model's logits are not finite; its weights are damaged, or overflow this dtype")]
     NotFinite,
+    /// The job was cancelled before it ended.
+    #[error("the call was cancelled")]
+    Cancelled,
     /// A setting is out of range.
     #[error("{0}")]
     Invalid(String),

@@ -1,26 +1,14 @@
-//! Extending sequences a token, or a verified guess, at a time.
+//! Extending a sequence a token, a verified guess or a forced run at a time.
 
-use std::{
-    borrow::{Borrow, BorrowMut},
-    collections::VecDeque,
-    time::Instant,
-};
+use std::ops::Range;
 
 use crate::{
-    Engine, Error, MAX_ROWS, Result, Sampling, Sequence,
-    pass::Request,
+    Engine, Finish, Output, Result, Sampling, Sequence,
+    logprobs::LogSoftmax,
+    pass::Want,
     sampling::Sampler,
-    speculate::{MAX_GUESS, Speculation, Speculator},
+    speculate::{Speculation, Speculator},
 };
-
-/// Why a generation ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Finish {
-    /// The model chose an end token.
-    Stop,
-    /// The token limit or the context was reached.
-    Length,
-}
 
 /// What to generate.
 #[derive(Clone, Default)]
@@ -35,163 +23,149 @@ pub struct Settings {
     pub vocab: Option<usize>,
     /// How to guess ahead. It changes the speed, and never the tokens.
     pub speculation: Speculation,
+    /// Report each token's log-probability, with this many alternatives.
+    pub logprobs: Option<usize>,
 }
 
-/// One sequence being extended.
-pub struct Generation {
-    sequence: Sequence,
+/// What a generation consults that knows about text. It runs between passes, so it must be quick.
+#[derive(Default)]
+pub struct Hooks {
+    /// Limits which tokens may be chosen.
+    pub constraint: Option<Box<dyn Constraint>>,
+    /// Sees each token, and says whether it is the last.
+    pub stop: Option<Box<dyn FnMut(u32) -> bool + Send + Sync>>,
+}
+
+/// A rule for which tokens may come next.
+pub trait Constraint: Send + Sync {
+    /// Fills the empty `allowed` with a bit for each id, and says whether an end token may come too.
+    fn allow(&mut self, allowed: &mut Vec<u32>) -> Result<bool>;
+    /// Notes that `token` was chosen.
+    fn accept(&mut self, token: u32) -> Result<()>;
+    /// Accepts and returns the tokens that must come next.
+    fn take_forced(&mut self) -> Vec<u32>;
+    /// Whether nothing more can come.
+    fn is_complete(&self) -> bool;
+}
+
+pub(crate) struct Generator {
+    pub speculator: Speculator,
     sampler: Sampler,
-    speculator: Speculator,
+    softmax: Option<LogSoftmax>,
+    hooks: Hooks,
     end_tokens: Vec<u32>,
     tokens_left: usize,
     /// How many of the sequence's last tokens are guesses.
     guessed: usize,
-    /// The length of the prompt and of the tokens that were taken.
-    taken: usize,
-    ready: VecDeque<u32>,
-    finish: Option<Finish>,
 }
 
-impl Generation {
-    /// Continues `sequence`, which holds the prompt.
-    pub fn new(engine: &Engine, mut sequence: Sequence, settings: Settings) -> Result<Self> {
-        let Settings { sampling, max_tokens, end_tokens, vocab, speculation } = settings;
-        sampling.check()?;
-        let last = sequence
-            .tokens()
-            .len()
-            .checked_sub(1)
-            .ok_or(Error::TooFewTokens("the prompt is empty"))?;
-        sequence.recompute_from(last);
+impl Generator {
+    pub fn new(
+        engine: &Engine,
+        sequence: &Sequence,
+        settings: Settings,
+        hooks: Hooks,
+    ) -> Result<Self> {
+        let Settings { sampling, max_tokens, end_tokens, vocab, speculation, logprobs } = settings;
         let rows = engine.spec().vocab;
         let vocab = vocab.unwrap_or(rows).clamp(1, rows);
-        // The last token is never fed, so it needs no position.
-        let tokens_left = max_tokens.unwrap_or(usize::MAX).min(sequence.room() + 1);
+        // Each guess would need a mask of its own, and forced tokens already share a pass.
+        let speculation = if hooks.constraint.is_some() { Speculation::Off } else { speculation };
         Ok(Self {
             speculator: Speculator::new(speculation, sampling, vocab, engine.plan().context)?,
-            sampler: Sampler::new(sampling, vocab, rows),
-            finish: (tokens_left == 0).then_some(Finish::Length),
-            ready: VecDeque::with_capacity(MAX_GUESS + 1),
+            sampler: Sampler::new(sampling, vocab, rows, logprobs.is_some()),
+            softmax: logprobs.map(LogSoftmax::new),
+            // The last token is never fed, so it needs no position.
+            tokens_left: max_tokens.unwrap_or(usize::MAX).min(sequence.room() + 1),
             guessed: 0,
-            taken: last + 1,
-            sequence,
             end_tokens,
-            tokens_left,
+            hooks,
         })
     }
 
-    /// Takes the next token that has been computed and not yet taken.
-    pub fn take_token(&mut self) -> Option<u32> {
-        self.ready.pop_front().inspect(|_| self.taken += 1)
+    pub fn want(&self) -> Want {
+        self.sampler.want()
     }
 
-    /// The most tokens that may still be computed.
-    pub fn tokens_left(&self) -> usize {
-        self.tokens_left
+    /// The position of the last token that is no guess.
+    pub fn first_output(&self, sequence: &Sequence) -> usize {
+        sequence.tokens().len() - self.guessed - 1
     }
 
-    /// Why no more tokens will be computed, once that is so.
-    pub fn finish(&self) -> Option<Finish> {
-        self.finish
-    }
-
-    /// How many guesses were checked, and how many of them were right.
-    pub fn guesses(&self) -> (usize, usize) {
-        self.speculator.record()
-    }
-
-    /// The prompt and the tokens that were taken, as far as they fit the context.
-    pub fn into_sequence(mut self) -> Sequence {
-        self.sequence.rewind(self.taken);
-        self.sequence
-    }
-
-    /// Asks for at most `room` rows of the next pass.
-    fn request(&mut self, room: usize, may_guess: bool) -> Result<()> {
-        let want = self.sampler.want();
-        let room = if self.finish.is_some() || !self.ready.is_empty() { 0 } else { room };
-        if may_guess && self.sequence.pending() == 1 && room > MAX_GUESS {
-            let guess = self.speculator.guess(self.sequence.tokens(), self.tokens_left - 1)?;
-            self.sequence.push(guess)?;
+    pub fn guess(&mut self, sequence: &mut Sequence) -> Result<()> {
+        if sequence.pending() == 1 {
+            let guess = self.speculator.guess(sequence.tokens(), self.tokens_left - 1)?;
+            sequence.push(guess)?;
             self.guessed = guess.len();
         }
-        let count = self.sequence.pending().min(room);
-        let outputs =
-            if count == self.sequence.pending() && count > 0 { self.guessed + 1 } else { 0 };
-        self.sequence.request = Request { count, outputs, want };
         Ok(())
     }
 
-    /// Samples from the outputs that start at `first`, for as long as the guesses were right.
-    fn accept(&mut self, engine: &Engine, first: usize) -> Result<()> {
-        let known = self.sequence.tokens().len() - std::mem::take(&mut self.guessed);
-        for (output, next) in (first..first + self.sequence.request.outputs).zip(known..) {
-            let token = self.sampler.sample(engine, output, &self.sequence, next - 1);
-            let token = token.inspect_err(|_| self.sequence.rewind(next))?;
-            let was_guessed = self.sequence.tokens().get(next) == Some(&token);
+    /// Samples from `outputs`, for as long as the guesses were right.
+    pub fn accept(
+        &mut self,
+        engine: &Engine,
+        outputs: Range<usize>,
+        sequence: &mut Sequence,
+        out: &mut Output,
+    ) -> Result<Option<Finish>> {
+        let known = sequence.tokens().len() - std::mem::take(&mut self.guessed);
+        for (output, next) in outputs.zip(known..) {
+            let token = self.sampler.sample(engine, output, sequence, next - 1)?;
             self.speculator.observe(next - known, token);
+            out.guesses = self.speculator.record();
+            if let Some(softmax) = &mut self.softmax {
+                softmax.report_chosen(engine, output, token, out)?;
+            }
             if self.end_tokens.contains(&token) {
-                self.finish = Some(Finish::Stop);
-                self.sequence.rewind(next);
-                break;
+                out.end_token = Some(token);
+                return Ok(Some(Finish::Stop));
             }
-            self.ready.push_back(token);
-            self.tokens_left -= 1;
-            self.finish = (self.tokens_left == 0).then_some(Finish::Length);
-            if !was_guessed {
-                self.sequence.rewind(next);
-                return if self.sequence.room() > 0 {
-                    self.sequence.push(&[token])
-                } else {
-                    Ok(())
-                };
+            if let Some(constraint) = &mut self.hooks.constraint {
+                constraint.accept(token)?;
+            }
+            if self.deliver(token, out) {
+                return Ok(Some(Finish::Stop));
+            }
+            if sequence.tokens().get(next) != Some(&token) {
+                sequence.rewind(next);
+                sequence.push(&[token][..self.tokens_left.min(1)])?;
+                return self.steer(sequence, out);
             }
         }
-        Ok(())
+        Ok(None)
     }
-}
 
-impl Borrow<Sequence> for Generation {
-    fn borrow(&self) -> &Sequence {
-        &self.sequence
+    /// Returns whether `token` completes a stop.
+    fn deliver(&mut self, token: u32, out: &mut Output) -> bool {
+        out.tokens.push(token);
+        self.tokens_left -= 1;
+        self.hooks.stop.as_mut().is_some_and(|stop| stop(token))
     }
-}
 
-impl BorrowMut<Sequence> for Generation {
-    fn borrow_mut(&mut self) -> &mut Sequence {
-        &mut self.sequence
-    }
-}
-
-impl Engine {
-    /// Runs one pass for all of `generations` that are waiting for a token. Each gets the tokens
-    /// that it would get alone. A long prompt takes several passes before its first token.
-    pub fn advance(&mut self, generations: &mut [Generation]) -> Result<()> {
-        // Rows for guesses are cheap only while the weights are read for a single sequence.
-        let (alone, mut room) = (generations.len() == 1, MAX_ROWS);
-        for generation in generations.iter_mut() {
-            generation.request(room, alone)?;
-            room -= generation.sequence.request.count;
-        }
-        if room == MAX_ROWS {
-            return Ok(());
-        }
-        let start = (alone && generations[0].speculator.is_on()).then(Instant::now);
-        if let Err(error) = self.pass(generations) {
-            for Generation { sequence, guessed, .. } in generations {
-                sequence.rewind(sequence.tokens().len() - std::mem::take(guessed));
+    /// Gets ready to choose a token, or says why none will be.
+    pub fn steer(&mut self, sequence: &mut Sequence, out: &mut Output) -> Result<Option<Finish>> {
+        // A token's log-probability needs its own output, so then forced ones come through masks.
+        let forcing = self.hooks.constraint.as_mut().filter(|_| self.softmax.is_none());
+        for token in forcing.map(|constraint| constraint.take_forced()).unwrap_or_default() {
+            if self.tokens_left == 0 {
+                return Ok(Some(Finish::Length));
             }
-            return Err(error);
-        }
-        let mut first = 0;
-        for generation in generations.iter_mut() {
-            let Request { count, outputs, .. } = generation.sequence.request;
-            if let Some(start) = start.filter(|_| count == outputs) {
-                generation.speculator.time_pass(count, start.elapsed());
+            if self.deliver(token, out) {
+                return Ok(Some(Finish::Stop));
             }
-            generation.accept(self, first)?;
-            first += outputs;
+            sequence.push(&[token][..self.tokens_left.min(1)])?;
         }
-        Ok(())
+        match &mut self.hooks.constraint {
+            Some(constraint) if constraint.is_complete() => return Ok(Some(Finish::Stop)),
+            _ if self.tokens_left == 0 => return Ok(Some(Finish::Length)),
+            Some(constraint) => {
+                sequence.allowed.clear();
+                let may_end = constraint.allow(&mut sequence.allowed)?;
+                self.end_tokens.iter().for_each(|&token| sequence.set_allowed(token, may_end));
+            }
+            None => {}
+        }
+        Ok(None)
     }
 }

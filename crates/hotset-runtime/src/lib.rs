@@ -1,5 +1,5 @@
-//! Carries a plan out: pinned workers, their arenas, KV caches and sampling. It knows no model
-//! family, and no text.
+//! Carries a plan out: pinned workers, their arenas, KV caches, scheduling and sampling. It knows
+//! no model family, and no text.
 //!
 //! On one instruction set, a token's logits have the same bits whatever the number of workers,
 //! the other sequences in its pass, or the way in which its prompt was split.
@@ -10,7 +10,7 @@
 //! use hotset_format::Checkpoint;
 //! use hotset_kernels::Kernels;
 //! use hotset_plan::{Options, Plan};
-//! use hotset_runtime::{Engine, Generation, Settings};
+//! use hotset_runtime::{Engine, Hooks, Settings, Task};
 //! use hotset_topology::Machine;
 //!
 //! let config = r#"{"model_type": "llama", "vocab_size": 300, "hidden_size": 64,
@@ -22,9 +22,9 @@
 //!
 //! let mut sequence = engine.sequence()?;
 //! sequence.push(&[1, 50, 60])?;
-//! let mut batch = [Generation::new(&engine, sequence, Settings::default())?];
-//! engine.advance(&mut batch)?;
-//! assert!(batch[0].take_token().is_some());
+//! let settings = Settings { max_tokens: Some(4), ..Settings::default() };
+//! let (_, output) = engine.complete(sequence, Task::Generate(settings, Hooks::default()))?;
+//! assert_eq!(output.tokens.len(), 4);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
@@ -36,6 +36,8 @@ mod cell;
 mod engine;
 mod error;
 mod generate;
+mod job;
+mod logprobs;
 mod lookup;
 mod model;
 mod pass;
@@ -44,7 +46,7 @@ mod profile;
 mod ranking;
 mod reference;
 mod sampling;
-mod score;
+mod scheduler;
 mod screen;
 mod sequence;
 mod shard;
@@ -55,10 +57,12 @@ pub use accuracy::{Accuracy, Gates};
 pub use bench::{Timings, Workload, measure_barrier};
 pub use engine::Engine;
 pub use error::{Error, Result};
-pub use generate::{Finish, Generation, Settings};
+pub use generate::{Constraint, Hooks, Settings};
+pub use job::{Finish, Job, Output, Task};
 pub use profile::Phase;
 pub use reference::Reference;
 pub use sampling::Sampling;
+pub use scheduler::{Load, Scheduler, Ticket, Until};
 pub use sequence::Sequence;
 pub use speculate::Speculation;
 

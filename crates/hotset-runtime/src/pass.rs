@@ -17,8 +17,8 @@ pub(crate) enum Want {
     Best { count: usize, penalty: f32, vocab: usize },
     /// Every logit.
     Logits,
-    /// The log-probability of the sequence's next token.
-    NextLogProb,
+    /// The log-probability of the sequence's next token, and the best few logits.
+    NextLogProb { alternatives: usize },
     /// The state itself.
     Hidden,
 }

@@ -2,7 +2,7 @@
 
 use hotset_kernels::Kernels;
 
-use crate::MAX_BEST;
+use crate::{Error, MAX_BEST, Result};
 
 /// A token and its logit.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -40,15 +40,21 @@ impl Ranking {
         (self.wanted, self.spoiled) = (wanted, false);
     }
 
+    /// Refuses logits of which none is finite, or one is spoiled.
+    pub fn check(&self) -> Result<()> {
+        let has_finite = self.best.first().is_some_and(|best| best.logit.is_finite());
+        if has_finite && !self.spoiled { Ok(()) } else { Err(Error::NotFinite) }
+    }
+
     /// Best first.
     pub fn best(&self) -> &[Candidate] {
         &self.best
     }
 
-    /// A logit below this cannot get in.
+    /// A logit below this cannot get in. It is finite, so a masked one never does.
     #[inline]
     pub fn threshold(&self) -> f32 {
-        self.best.get(self.wanted - 1).map_or(f32::NEG_INFINITY, |last| last.logit)
+        self.best.get(self.wanted - 1).map_or(f32::MIN, |last| last.logit)
     }
 
     #[inline]

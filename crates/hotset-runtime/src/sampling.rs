@@ -72,6 +72,8 @@ pub(crate) struct Sampler {
     settings: Sampling,
     /// Tokens from this one on are padding, and are never chosen.
     vocab: usize,
+    /// Whether others need every logit too.
+    whole: bool,
     ranking: Ranking,
     /// With weights in place of logits.
     candidates: Vec<Candidate>,
@@ -79,13 +81,14 @@ pub(crate) struct Sampler {
 }
 
 impl Sampler {
-    pub fn new(mut settings: Sampling, vocab: usize, rows: usize) -> Self {
+    pub fn new(mut settings: Sampling, vocab: usize, rows: usize, whole: bool) -> Self {
         if settings.temperature < f32::MIN_POSITIVE {
             (settings.temperature, settings.top_k) = (1.0, 1);
         }
         let mut sampler = Self {
             settings,
             vocab,
+            whole,
             ranking: Ranking::new(),
             candidates: Vec::new(),
             values: Vec::new(),
@@ -96,13 +99,17 @@ impl Sampler {
         sampler
     }
 
-    /// The workers can rank a few tokens among themselves, under a penalty that only lowers.
+    /// Whether the best few tokens are enough, and can be ranked under a penalty that only lowers.
+    fn ranks(&self) -> bool {
+        (1..=MAX_BEST).contains(&self.settings.top_k) && self.settings.repeat_penalty >= 1.0
+    }
+
     pub fn want(&self) -> Want {
-        match self.settings {
-            Sampling { top_k: count @ 1..=MAX_BEST, repeat_penalty: penalty @ 1.0.., .. } => {
-                Want::Best { count, penalty, vocab: self.vocab }
-            }
-            _ => Want::Logits,
+        let Sampling { top_k: count, repeat_penalty: penalty, .. } = self.settings;
+        if self.ranks() && !self.whole {
+            Want::Best { count, penalty, vocab: self.vocab }
+        } else {
+            Want::Logits
         }
     }
 
@@ -124,17 +131,26 @@ impl Sampler {
         };
         self.candidates.clear();
         if self.want() == Want::Logits {
+            let ranks = self.ranks();
             engine.gather_logits(output, &mut self.values)?;
             for (token, logit) in (0..).zip(&mut self.values).filter(|_| repeat_penalty != 1.0) {
                 if sequence.has_seen(token, position) {
                     *logit = penalize(*logit, repeat_penalty);
                 }
             }
-            let total = kernels.exponentiate(&mut self.values[..self.vocab], 1.0 / temperature);
-            return Ok(self.draw_from_all(kernels, total, draw()));
+            let logits = &mut self.values[..self.vocab];
+            sequence.mask(0, logits);
+            self.ranking.reset(top_k);
+            if !ranks {
+                let total = kernels.exponentiate(logits, 1.0 / temperature);
+                return Ok(self.draw_from_all(kernels, total, draw()));
+            }
+            self.ranking.offer_all(kernels, 0, logits, |_, logit| logit);
+            self.ranking.check()?;
+        } else {
+            engine.best(output, top_k, &mut self.ranking)?;
         }
 
-        engine.best(output, top_k, &mut self.ranking)?;
         if let [only] = self.ranking.best() {
             return Ok(only.token);
         }

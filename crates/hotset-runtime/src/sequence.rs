@@ -1,5 +1,7 @@
 //! A run of tokens, and the cache of those that have been through the model.
 
+use hotset_format::ModelSpec;
+
 use crate::{
     Error, Result,
     buffer::Buffer,
@@ -7,40 +9,79 @@ use crate::{
     pass::Request,
 };
 
+/// What all of one engine's sequences have in common.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Shape {
+    pub cache: CacheShape,
+    vocab: usize,
+    context: usize,
+    /// The model's own context, which may be longer than the plan's.
+    limit: usize,
+}
+
+impl Shape {
+    pub fn new(spec: &ModelSpec, context: usize) -> Self {
+        Self {
+            cache: CacheShape::new(spec, context),
+            vocab: spec.vocab,
+            context,
+            limit: spec.context,
+        }
+    }
+
+    /// Refuses a sequence of `len` tokens, if that is past the context.
+    pub fn check_len(&self, len: usize) -> Result<()> {
+        let Self { context, limit, .. } = *self;
+        if len > context {
+            Err(Error::ContextExceeded { tokens: len, context, limit })
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Refuses `tokens` that cannot follow `before` others.
+    pub fn check(&self, before: usize, tokens: &[u32]) -> Result<()> {
+        self.check_len(before + tokens.len())?;
+        match tokens.iter().find(|&&token| token as usize >= self.vocab) {
+            Some(&token) => Err(Error::UnknownToken { token, vocab: self.vocab }),
+            None => Ok(()),
+        }
+    }
+}
+
 /// Owns one KV cache. Tokens are pushed at once, and computed when an engine next needs them.
 #[derive(Debug)]
 pub struct Sequence {
+    pub(crate) shape: Shape,
     pub(crate) cache: Cache,
     /// What the next pass is to do with it.
     pub(crate) request: Request,
+    /// A bit for each id that may come next; empty if any may.
+    pub(crate) allowed: Vec<u32>,
     tokens: Buffer<u32>,
     len: usize,
     computed: usize,
     /// The most that have been computed since the cache was last empty.
     furthest: usize,
+    /// The most that ever were, whose memory it still has.
+    touched: usize,
     /// For each id, one more than its first position, or zero.
     first_seen: Buffer<u32>,
-    /// The model's own context, which may be longer than the plan's.
-    limit: usize,
 }
 
 impl Sequence {
-    pub(crate) fn new(
-        shape: CacheShape,
-        vocab: usize,
-        context: usize,
-        limit: usize,
-    ) -> Result<Self> {
-        let (tokens, first_seen) = (Buffer::new(context)?, Buffer::new(vocab)?);
+    pub(crate) fn new(shape: Shape) -> Result<Self> {
         Ok(Self {
-            cache: Cache::new(shape)?,
+            cache: Cache::new(shape.cache)?,
             request: Request::NONE,
-            tokens,
+            allowed: Vec::new(),
+            tokens: Buffer::new(shape.context)?,
             len: 0,
             computed: 0,
             furthest: 0,
-            first_seen,
-            limit,
+            touched: 0,
+            first_seen: Buffer::new(shape.vocab)?,
+            shape,
         })
     }
 
@@ -56,17 +97,7 @@ impl Sequence {
 
     /// Appends `tokens`, or on an error leaves the sequence as it was.
     pub fn push(&mut self, tokens: &[u32]) -> Result<()> {
-        let (context, vocab) = (self.tokens.len(), self.first_seen.len());
-        if tokens.len() > self.room() {
-            return Err(Error::ContextExceeded {
-                tokens: self.len + tokens.len(),
-                context,
-                limit: self.limit,
-            });
-        }
-        if let Some(&token) = tokens.iter().find(|&&token| token as usize >= vocab) {
-            return Err(Error::UnknownToken { token, vocab });
-        }
+        self.shape.check(self.len, tokens)?;
         for &token in tokens {
             self.tokens[self.len] = token;
             self.len += 1;
@@ -91,19 +122,77 @@ impl Sequence {
 
     /// Makes the tokens `tokens`, keeping the work done on the part that they already start with.
     pub fn assign(&mut self, tokens: &[u32]) -> Result<()> {
-        let same = self.tokens().iter().zip(tokens).take_while(|(a, b)| a == b).count();
+        let same = self.common_len(tokens);
         self.rewind(same);
         self.push(&tokens[same..])
     }
 
     /// An independent copy.
     pub fn fork(&self) -> Result<Self> {
-        let (tokens, first_seen) =
-            (Buffer::new(self.tokens.len())?, Buffer::new(self.first_seen.len())?);
-        let mut copy =
-            Self { cache: self.cache.fork(self.computed)?, tokens, first_seen, len: 0, ..*self };
+        let mut copy = Self::new(self.shape)?;
         copy.push(self.tokens())?;
+        copy.copy_start(self, self.computed);
         Ok(copy)
+    }
+
+    /// How many of `tokens` it starts with.
+    pub(crate) fn common_len(&self, tokens: &[u32]) -> usize {
+        self.tokens().iter().zip(tokens).take_while(|(a, b)| a == b).count()
+    }
+
+    /// How many of `tokens` it has computed, and can carry on from.
+    pub(crate) fn reusable_len(&self, tokens: &[u32]) -> usize {
+        let len = self.common_len(tokens).min(self.computed);
+        if self.shape.cache.can_rewind(self.furthest, len) { len } else { 0 }
+    }
+
+    /// Takes the work on its first `len` tokens from `source`, which can reuse that many of them.
+    pub(crate) fn copy_start(&mut self, source: &Self, len: usize) {
+        self.cache.copy_from(&source.cache, len);
+        (self.computed, self.furthest, self.touched) =
+            (len, source.furthest, self.touched.max(len));
+    }
+
+    /// The memory that its cache takes once its tokens are computed.
+    pub(crate) fn cache_bytes(&self) -> usize {
+        self.shape.cache.resident_bytes(self.touched.max(self.len))
+    }
+
+    /// Gives its cache's memory back, and makes every token pending again.
+    pub(crate) fn release(&mut self) -> Result<()> {
+        if self.touched > 0 {
+            self.cache = Cache::new(self.shape.cache)?;
+            (self.computed, self.furthest, self.touched) = (0, 0, 0);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn set_allowed(&mut self, token: u32, allowed: bool) {
+        let (word, bit) = (token as usize / 32, token % 32);
+        self.allowed.resize(self.shape.vocab.div_ceil(32), 0);
+        if let Some(word) = self.allowed.get_mut(word) {
+            *word = *word & !(1 << bit) | u32::from(allowed) << bit;
+        }
+    }
+
+    /// Sets to minus infinity the logits, from tile-aligned id `first` on, that are not allowed.
+    #[inline]
+    pub(crate) fn mask(&self, first: usize, logits: &mut [f32]) {
+        if self.allowed.is_empty() {
+            return;
+        }
+        for (start, logits) in (first..).step_by(16).zip(logits.chunks_mut(16)) {
+            let bits = self.allowed.get(start / 32).map_or(0, |word| (word >> (start % 32)) as u16);
+            if bits == 0 {
+                logits.fill(f32::NEG_INFINITY);
+                continue;
+            }
+            let mut barred = !bits;
+            while let Some(logit) = logits.get_mut(barred.trailing_zeros() as usize) {
+                *logit = f32::NEG_INFINITY;
+                barred &= barred - 1;
+            }
+        }
     }
 
     /// How many tokens have been through the model.
@@ -118,6 +207,7 @@ impl Sequence {
     pub(crate) fn advance(&mut self, count: usize) {
         self.computed += count;
         self.furthest = self.furthest.max(self.computed);
+        self.touched = self.touched.max(self.computed);
     }
 
     /// Makes `position` pending again. A convolution that has forgotten it starts over.

@@ -197,7 +197,7 @@ impl Packer {
                     );
                 }
             }
-            if end % RELEASE_EVERY == 0 || end == tensor.rows() {
+            if end.is_multiple_of(RELEASE_EVERY) || end == tensor.rows() {
                 tensor.slice((end - 1) / RELEASE_EVERY * RELEASE_EVERY..end).release();
             }
         }

@@ -2,21 +2,17 @@
 //!
 //! A guess is kept only if sampling gives the same token, so the output never depends on one.
 
-use std::{
-    sync::{Arc, Mutex},
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use crate::{
-    Engine, Result, Sampling, Sequence,
+    Result, Sampling, Scheduler, Sequence,
     lookup::{LONGEST_MATCH, Lookup},
     pass::Request,
-    pool::lock,
     sampling::Sampler,
 };
 
 /// The most tokens that are guessed at once.
-pub(crate) const MAX_GUESS: usize = 11;
+const MAX_GUESS: usize = 11;
 /// The share of the time that may be lost to wrong guesses before guessing pauses.
 const ALLOWED_LOSS: f32 = 0.015;
 
@@ -29,7 +25,7 @@ pub enum Speculation {
     #[default]
     Lookup,
     /// That, or else a smaller model with the same vocabulary. It must not be the model itself.
-    Draft(Arc<Mutex<Engine>>),
+    Draft(Scheduler),
 }
 
 /// A running estimate that follows recent samples.
@@ -51,7 +47,7 @@ impl Average {
 }
 
 struct Draft {
-    engine: Arc<Mutex<Engine>>,
+    model: Scheduler,
     sequence: Sequence,
     sampler: Sampler,
     /// The time of one of its passes, as a share of one of the model's.
@@ -86,14 +82,11 @@ impl Speculator {
         let lookup =
             (!matches!(speculation, Speculation::Off)).then(|| Lookup::new(context)).transpose()?;
         let mut draft = None;
-        if let Speculation::Draft(engine) = speculation {
-            let (sequence, rows) = {
-                let engine = lock(&engine);
-                (engine.sequence()?, engine.spec().vocab)
-            };
+        if let Speculation::Draft(model) = speculation {
+            let (sequence, rows) = (model.sequence()?, model.engine().spec().vocab);
             // With the same seed, the two models tend to draw the same token.
-            let sampler = Sampler::new(sampling, vocab.min(rows), rows);
-            draft = Some(Draft { engine, sequence, sampler, cost: Average::starting_at(0.2) });
+            let sampler = Sampler::new(sampling, vocab.min(rows), rows, false);
+            draft = Some(Draft { model, sequence, sampler, cost: Average::starting_at(0.2) });
         }
         Ok(Self {
             right: [0.7, 0.2, 0.4, 0.55, 0.65, 0.75, 0.8, 0.85, 0.9].map(Average::starting_at),
@@ -169,7 +162,7 @@ impl Speculator {
     }
 
     fn run_draft(&mut self, known: &[u32], count: usize) -> Result<()> {
-        let Some(Draft { engine, sequence, sampler, cost }) = &mut self.draft else {
+        let Some(Draft { model, sequence, sampler, cost }) = &mut self.draft else {
             return Ok(());
         };
         // The draft's context or vocabulary may be the smaller; the model then goes on alone.
@@ -177,7 +170,7 @@ impl Speculator {
             self.draft = None;
             return Ok(());
         }
-        let (mut engine, plain) = (lock(engine), self.plain_seconds.unwrap_or(f32::MAX));
+        let (mut engine, plain) = (model.engine(), self.plain_seconds.unwrap_or(f32::MAX));
         sequence.recompute_from(known.len() - 1);
         let start = Instant::now();
         engine.compute(sequence, known.len().saturating_sub(2))?;

@@ -88,11 +88,12 @@ fn weights_that_are_not_finite_give_an_error_and_never_a_token() {
             let sampling = Sampling { temperature: 1.0, top_k, ..Sampling::default() };
             let mut generation =
                 [start(&engine, &tokens(5, 0), Settings { sampling, ..Settings::default() })];
+            engine.advance(&mut generation);
             assert!(
-                matches!(engine.advance(&mut generation), Err(Error::NotFinite)),
+                matches!(generation[0].end, Some(Err(Error::NotFinite))),
                 "{broken:?} {dtype} {top_k}"
             );
-            assert_eq!(generation[0].take_token(), None);
+            assert!(generation[0].output.tokens.is_empty());
         }
     }
 }

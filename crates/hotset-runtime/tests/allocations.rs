@@ -13,7 +13,7 @@ use std::{
 
 use common::*;
 use hotset_format::DType;
-use hotset_runtime::{Sampling, Settings};
+use hotset_runtime::{Hooks, Sampling, Scheduler, Settings, Task, Until};
 use hotset_topology::os::allowed_cpus;
 
 struct Counting;
@@ -45,16 +45,16 @@ fn decoding_allocates_nothing_and_keeps_the_affinity_mask() {
         .into_iter()
         .zip([(DType::F32, 1), (DType::Q4_0, 40), (DType::Q8_0, 0)].into_iter().cycle())
     {
-        let mut engine = engine(&Arc::new(checkpoint(kind, 20_000, 1)), dtype, 2);
+        let scheduler =
+            Scheduler::new(engine(&Arc::new(checkpoint(kind, 20_000, 1)), dtype, 2), usize::MAX);
         let sampling = Sampling { temperature: 0.8, top_k, top_p: 0.9, ..Sampling::default() };
-        let mut generation =
-            [start(&engine, &tokens(5, 0), Settings { sampling, ..Settings::default() })];
+        let task = Task::Generate(Settings { sampling, ..Settings::default() }, Hooks::default());
+        let mut ticket = scheduler.submit(tokens(5, 0), task).unwrap();
         // The first token builds the screen or packs the head.
-        engine.advance(&mut generation).unwrap();
+        ticket.wait(Until::Token, None);
         let before = ALLOCATIONS.load(Ordering::Relaxed);
-        for _ in 0..300 {
-            while generation[0].take_token().is_some() {}
-            engine.advance(&mut generation).unwrap();
+        while ticket.output.tokens.len() < 300 {
+            assert!(ticket.wait(Until::Token, None) && ticket.end.is_none());
         }
         assert_eq!(ALLOCATIONS.load(Ordering::Relaxed), before, "{kind}");
     }

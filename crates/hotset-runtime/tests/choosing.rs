@@ -7,7 +7,9 @@ use std::sync::Arc;
 use common::*;
 use hotset_format::DType;
 use hotset_kernels::Kernels;
-use hotset_runtime::{Engine, Finish, Sampling, Settings, Speculation};
+use hotset_runtime::{
+    Constraint, Engine, Finish, Hooks, Result, Sampling, Settings, Speculation, Task,
+};
 use proptest::{prelude::*, test_runner::RngSeed};
 
 /// Rewrites a head of 72 columns so that rows are hard to tell apart, or to bound.
@@ -161,11 +163,76 @@ fn each_end_token_stops_and_the_context_ends_the_rest() {
         let mut generation =
             [start(&engine, &tokens(690, 0), Settings { end_tokens, ..settings.clone() })];
         let expected = all.split(|token| *token == all[4]).next().unwrap();
-        assert_eq!(
-            (&finish(&mut engine, &mut generation)[0][..], generation[0].finish()),
-            (expected, Some(Finish::Stop))
-        );
+        assert_eq!(finish(&mut engine, &mut generation)[0], expected);
+        assert!(matches!(generation[0].end, Some(Ok(Finish::Stop))));
     }
     let error = engine.sequence().unwrap().push(&tokens(701, 0)).unwrap_err().to_string();
     assert!(error.contains("701 tokens") && error.contains("context of 700"), "{error}");
+}
+
+#[test]
+fn log_probabilities_change_no_token_and_equal_those_of_scoring() {
+    let (mut engine, prompt) =
+        (engine(&Arc::new(checkpoint(KINDS[0], 2500, 4)), DType::F16, 2), tokens(9, 0).repeat(2));
+    for (temperature, top_k) in [(0.0, 0), (0.9, 20), (0.9, 0)] {
+        let sampling = Sampling { temperature, top_k, repeat_penalty: 1.1, ..Sampling::default() };
+        let settings = Settings { sampling, max_tokens: Some(30), ..Settings::default() };
+        let plain = generate(&mut engine, &prompt, settings.clone());
+        let scoring = Task::Score { first: prompt.len(), alternatives: 3 };
+        let mut jobs = [
+            start(&engine, &prompt, Settings { logprobs: Some(3), ..settings }),
+            job(&engine, &[&prompt[..], &plain].concat(), scoring),
+        ];
+        assert_eq!(finish(&mut engine, &mut jobs)[0], plain);
+        let [chosen, scored] = jobs.map(|job| (job.output.logprobs, job.output.alternatives));
+        assert!(chosen == scored && chosen.0.len() == 30);
+        let best = ranked(&logits(&mut engine, &prompt, 64).pop().unwrap(), &[], 1.0);
+        assert!(chosen.1[0].iter().map(|best| best.0).eq(best[..3].iter().map(|best| best.0)));
+    }
+}
+
+/// Allows the multiples of a number.
+struct Multiples(usize);
+
+impl Constraint for Multiples {
+    fn allow(&mut self, allowed: &mut Vec<u32>) -> Result<bool> {
+        allowed.resize(80, 0);
+        (0..2500).step_by(self.0).for_each(|id| allowed[id / 32] |= 1 << (id % 32));
+        Ok(false)
+    }
+
+    fn accept(&mut self, _: u32) -> Result<()> {
+        Ok(())
+    }
+
+    fn take_forced(&mut self) -> Vec<u32> {
+        Vec::new()
+    }
+
+    fn is_complete(&self) -> bool {
+        false
+    }
+}
+
+#[test]
+fn every_way_through_the_head_takes_the_best_that_a_constraint_allows() {
+    let (checkpoint, prompt) = (Arc::new(checkpoint(KINDS[0], 2500, 5)), tokens(7, 0));
+    for (dtype, full_head) in [(DType::F32, false), (DType::F32, true), (DType::Q4_0, true)] {
+        let options = hotset_plan::Options { full_head, ..options(dtype, 2) };
+        let mut engine = engine_on(&checkpoint, &options, Kernels::best());
+        let all = ranked(&logits(&mut engine, &prompt, 64).pop().unwrap(), &[], 1.0);
+        for (step, top_k) in
+            [3, 37, 1249].into_iter().flat_map(|step| [1, 50, 0].map(|k| (step, k)))
+        {
+            let sampling = Sampling { temperature: 9.0, top_k, ..Sampling::default() };
+            let settings = Settings { sampling, max_tokens: Some(20), ..Settings::default() };
+            let hooks = Hooks { constraint: Some(Box::new(Multiples(step as usize))), stop: None };
+            let mut jobs = [job(&engine, &prompt, Task::Generate(settings, hooks))];
+            let found = finish(&mut engine, &mut jobs).remove(0);
+            assert!(found.len() == 20 && found.iter().all(|token| token % step == 0));
+            assert!(
+                top_k != 1 || found[0] == all.iter().find(|best| best.0 % step == 0).unwrap().0
+            );
+        }
+    }
 }

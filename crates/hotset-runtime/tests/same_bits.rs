@@ -2,12 +2,12 @@
 
 mod common;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use common::*;
 use hotset_format::DType;
 use hotset_kernels::Kernels;
-use hotset_runtime::{Sampling, Settings, Speculation};
+use hotset_runtime::{Sampling, Scheduler, Settings, Speculation, Task};
 
 fn settings(sampling: Sampling, speculation: Speculation) -> Settings {
     Settings { sampling, max_tokens: Some(70), speculation, ..Settings::default() }
@@ -30,13 +30,11 @@ fn logits_do_not_depend_on_workers_or_chunks() {
                 );
 
                 // A prompt whose outputs are not wanted takes other paths, in passes of 256.
-                let mut sequence = engine.sequence().unwrap();
-                sequence.push(&tokens).unwrap();
-                engine
-                    .logits(&mut sequence, 299, |row| {
-                        assert!(row == expected[299], "{kind} {threads}")
-                    })
-                    .unwrap();
+                let sequence = engine.sequence().unwrap();
+                assert!(
+                    last_logits(&mut engine, sequence, &tokens).1 == expected[299],
+                    "{kind} {threads}"
+                );
             }
         }
     }
@@ -62,12 +60,10 @@ fn scores_are_the_log_softmax_of_the_logits_however_they_are_batched() {
         let texts = [tokens(290, 1), tokens(1, 2), Vec::new(), tokens(40, 3), tokens(2, 4)];
         let score = |threads, texts: &[Vec<u32>]| {
             let mut engine = engine(&checkpoint, DType::Q8_0, threads);
-            let mut sequences: Vec<_> = texts.iter().map(|_| engine.sequence().unwrap()).collect();
-            sequences
-                .iter_mut()
-                .zip(texts)
-                .for_each(|(sequence, text)| sequence.push(text).unwrap());
-            engine.log_probs(&mut sequences).unwrap()
+            let task = || Task::Score { first: 1, alternatives: 0 };
+            let mut jobs: Vec<_> = texts.iter().map(|text| job(&engine, text, task())).collect();
+            finish(&mut engine, &mut jobs);
+            jobs.into_iter().map(|job| job.output.logprobs).collect::<Vec<_>>()
         };
         let alone: Vec<_> = texts.chunks(1).flat_map(|text| score(1, text)).collect();
         assert!(score(2, &texts) == alone && score(3, &texts) == alone, "{kind}");
@@ -110,7 +106,7 @@ fn speculation_changes_no_token() {
         let checkpoint = Arc::new(checkpoint(kind, 2100, 5));
         let (mut engine, draft) =
             (engine(&checkpoint, DType::F32, 2), engine(&checkpoint, DType::Q4_0, 2));
-        let draft = Arc::new(Mutex::new(draft));
+        let draft = Scheduler::new(draft, usize::MAX);
         for temperature in [0.0, 0.1, 0.8] {
             let sampling = Sampling {
                 temperature,
@@ -126,7 +122,10 @@ fn speculation_changes_no_token() {
             {
                 let mut guessing = [start(&engine, &prompt, settings(sampling, speculation))];
                 assert_eq!(finish(&mut engine, &mut guessing)[0], plain, "{kind}");
-                *record = (record.0 + guessing[0].guesses().0, record.1 + guessing[0].guesses().1);
+                *record = (
+                    record.0 + guessing[0].output.guesses.0,
+                    record.1 + guessing[0].output.guesses.1,
+                );
             }
         }
     }
@@ -141,7 +140,7 @@ fn a_draft_may_have_a_differently_padded_vocabulary() {
         generate(&mut target, &tokens(9, 0), settings(Sampling::default(), Speculation::Off));
     for rows in [310, 512] {
         let draft = engine(&Arc::new(checkpoint(KINDS[0], rows, 7)), DType::F32, 2);
-        let speculation = Speculation::Draft(Arc::new(Mutex::new(draft)));
+        let speculation = Speculation::Draft(Scheduler::new(draft, usize::MAX));
         assert_eq!(
             generate(&mut target, &tokens(9, 0), settings(Sampling::default(), speculation)),
             plain
@@ -156,18 +155,13 @@ fn a_sequence_forks_and_rewinds_any_distance() {
         let (long, other) = (tokens(650, 1), tokens(20, 2));
         let mut sequence = engine.sequence().unwrap();
         for keep in [640, 395, 394, 393, 130, 1, 0] {
-            sequence.assign(&long).unwrap();
-            engine.compute(&mut sequence, 650).unwrap();
+            sequence = last_logits(&mut engine, sequence, &long).0;
             let branch = [&long[..keep], &other].concat();
             let expected = logits(&mut engine, &branch, 512).pop().unwrap();
-            for sequence in [&mut sequence.fork().unwrap(), &mut sequence] {
-                sequence.assign(&branch).unwrap();
-                engine
-                    .logits(sequence, branch.len() - 1, |row| {
-                        assert!(row == expected, "{kind} at {keep}")
-                    })
-                    .unwrap();
-            }
+            let [forked, rewound] = [sequence.fork().unwrap(), sequence]
+                .map(|sequence| last_logits(&mut engine, sequence, &branch));
+            assert!(forked.1 == expected && rewound.1 == expected, "{kind} at {keep}");
+            sequence = rewound.0;
         }
     }
 }

@@ -54,10 +54,14 @@ impl Tokenizer {
         let special = tokens.filter(|(text, kind)| {
             matches!(kind, TokenKind::Control | TokenKind::Unknown) && !text.is_empty()
         });
-        let special = AhoCorasick::builder()
-            .match_kind(MatchKind::LeftmostLongest)
-            .build(special.map(|token| &token.0))
-            .map_err(Error::tokenizer)?;
+        let build = || {
+            let mut builder = AhoCorasick::builder();
+            builder
+                .match_kind(MatchKind::LeftmostLongest)
+                .build(special.map(|token| &token.0))
+                .map_err(Error::tokenizer)
+        };
+        let special = self.0.special.get_or_init(build).as_ref().map_err(Error::clone)?;
         let written = || messages.iter().flat_map(|message| [&message.role, &message.content]);
         if !written().any(|text| special.is_match(text)) {
             return self.encode(&render(messages)?, false);

@@ -17,12 +17,16 @@ mod alphabet;
 mod bpe;
 mod chat;
 mod gguf;
+#[cfg(feature = "grammar")]
+mod grammar;
 mod json;
 mod stream;
 mod template;
 mod tokenizer;
 
 pub use chat::Message;
+#[cfg(feature = "grammar")]
+pub use grammar::{Grammar, Grammars, Matcher};
 pub use stream::TextStream;
 pub use tokenizer::Tokenizer;
 
@@ -45,6 +49,9 @@ pub enum Error {
     /// The chat template is damaged, or refused the conversation.
     #[error("the chat template failed: {0}")]
     Template(String),
+    /// The schema or the pattern is wrong, or too complex to follow.
+    #[error("cannot constrain the output: {0}")]
+    Grammar(String),
 }
 
 impl Error {

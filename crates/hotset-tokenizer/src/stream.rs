@@ -36,6 +36,11 @@ impl TextStream {
         stream
     }
 
+    /// Keeps a space that the text starts with, where decoding would take the encoder's own off.
+    pub fn keeping_first_space(self) -> Self {
+        Self { at_start: false, ..self }
+    }
+
     /// Adds a token, and returns the text that is now certain.
     pub fn push(&mut self, id: u32) -> &str {
         self.text.drain(..std::mem::take(&mut self.delivered));
@@ -74,6 +79,12 @@ impl TextStream {
                 text.char_indices().map(|(at, _)| at).find(starts_a_stop).unwrap_or(text.len());
         }
         &self.text[..self.delivered]
+    }
+
+    pub(crate) fn decode(mut self, ids: &[u32]) -> String {
+        let mut text = String::new();
+        ids.iter().for_each(|&id| text.push_str(self.push(id)));
+        text + self.finish()
     }
 
     /// Whether a stop string has appeared.

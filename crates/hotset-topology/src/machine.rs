@@ -47,8 +47,8 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// Describes this machine. Without hwloc's help, every allowed CPU counts as a core and
-    /// [`Self::knows_caches`] is false.
+    /// Describes this machine. Without hwloc's help, all cores count as fast and as of one NUMA node,
+    /// and only Linux tells of their caches.
     pub fn detect() -> Self {
         // The standard library reads the cgroup's quota as well as the mask.
         let parallelism = std::thread::available_parallelism().map_or(1, usize::from);
@@ -57,14 +57,34 @@ impl Machine {
         if let Some(machine) = crate::hwloc::detect(allowed.as_deref()) {
             return Self { parallelism, ..machine };
         }
-        let cpus = allowed.unwrap_or_else(|| (0..parallelism).collect());
-        let core = |cpu| Core { cpus: vec![cpu], l2_bytes: 0, group: 0, fast: true };
-        Self {
-            name: std::env::consts::ARCH.to_owned(),
-            cores: cpus.into_iter().map(core).collect(),
-            groups: vec![CacheGroup { l3_bytes: 0, numa_node: 0 }],
+        Self::from_caches(
+            allowed.unwrap_or_else(|| (0..parallelism).collect()),
             parallelism,
+            os::cache_of,
+        )
+    }
+
+    /// CPUs that share their first cache are threads of one core.
+    fn from_caches(
+        cpus: Vec<usize>,
+        parallelism: usize,
+        cache_of: impl Fn(usize, u8) -> Option<(u64, CpuList)>,
+    ) -> Self {
+        let (mut cores, mut l3s) = (Vec::<Core>::new(), Vec::new());
+        for cpu in cpus {
+            let [(_, threads), (l2_bytes, l2_sharers), l3] =
+                [1, 2, 3].map(|level| cache_of(cpu, level).unwrap_or_default());
+            if let Some(core) = cores.iter_mut().find(|core| threads.0.contains(&core.cpu())) {
+                core.cpus.push(cpu);
+                continue;
+            }
+            let group = l3s.iter().position(|known| *known == l3).unwrap_or(l3s.len());
+            l3s.extend((group == l3s.len()).then_some(l3));
+            let l2_bytes = l2_bytes * threads.0.len() as u64 / l2_sharers.0.len().max(1) as u64;
+            cores.push(Core { cpus: vec![cpu], l2_bytes, group, fast: true });
         }
+        let groups = l3s.iter().map(|l3| CacheGroup { l3_bytes: l3.0, numa_node: 0 }).collect();
+        Self { name: std::env::consts::ARCH.to_owned(), cores, groups, parallelism }
     }
 
     /// Whether any cache size is known.
@@ -126,5 +146,21 @@ impl fmt::Display for CpuList {
             _ => run[0].to_string(),
         });
         f.pad(&runs.collect::<Vec<_>>().join(","))
+    }
+}
+
+#[cfg(all(test, feature = "hwloc"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_caches_alone_give_the_cores_that_hwloc_finds() {
+        let expected = Machine::synthetic("l3:2(size=32MiB) l2:2(size=2MiB) core:2 pu:2").unwrap();
+        let cache_of = |cpu: usize, level: u8| {
+            let (bytes, sharers) = [(1 << 15, 2), (2 << 20, 4), (32 << 20, 8)][level as usize - 1];
+            Some((bytes, (cpu - cpu % sharers..).take(sharers).collect()))
+        };
+        let found = Machine::from_caches((0..16).collect(), 16, cache_of);
+        assert_eq!((found.cores, found.groups), (expected.cores, expected.groups));
     }
 }

@@ -26,6 +26,28 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether the call's input or settings are at fault, and not the model or the machine.
+    pub fn is_bad_input(&self) -> bool {
+        use {hotset_runtime::Error as Run, hotset_tokenizer::Error as Text};
+        !matches!(
+            self,
+            Self::NotFound(_)
+                | Self::Format(_)
+                | Self::Text(Text::Tokenizer(_))
+                | Self::Run(Run::NotFinite | Run::System(_) | Run::Cancelled)
+        )
+    }
+
+    /// Whether there were more tokens than the context holds.
+    pub fn is_too_long(&self) -> bool {
+        matches!(self, Self::Run(hotset_runtime::Error::ContextExceeded { .. }))
+    }
+
+    /// Whether [`crate::Model::cancel_when`] ended the call.
+    pub fn is_cancelled(&self) -> bool {
+        matches!(self, Self::Run(hotset_runtime::Error::Cancelled))
+    }
+
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
         hotset_runtime::Error::Invalid(message.into()).into()
     }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use hotset_runtime::{Generation, Settings, Speculation};
+use hotset_runtime::{Hooks, Settings, Speculation, Task};
 use hotset_tokenizer::TextStream;
 
-use crate::{Error, Finish, Message, Model, Result, Sequence, Stream};
+use crate::{Completion, Error, Message, Model, Result, Stream, batch::in_order};
 
 /// What a model continues or scores.
 #[derive(Clone, Debug)]
@@ -29,33 +29,30 @@ macro_rules! prompt_from {
 }
 prompt_from!(Text: &str, &String, String);
 prompt_from!(Tokens: &[u32], Vec<u32>);
+prompt_from!(Chat: &[Message], Vec<Message>);
 
 impl Prompt {
-    pub(crate) fn tokens(self, model: &Model) -> Result<Vec<u32>> {
+    /// Its ids under the tokenizer of `model`.
+    pub fn tokens(self, model: &Model) -> Result<Vec<u32>> {
         match self {
             Self::Text(text) => model.encode(&text),
             Self::Tokens(tokens) => Ok(tokens),
             Self::Chat(messages) => Ok(model.tokenizer()?.encode_chat(&messages)?),
         }
     }
-}
 
-/// A finished generation.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Completion {
-    /// The new text, up to any stop string.
-    pub text: String,
-    /// The new tokens, without the end token.
-    pub tokens: Vec<u32>,
-    /// How many tokens the prompt had.
-    pub prompt_tokens: usize,
-    /// Why it ended.
-    pub finish: Finish,
+    /// Its ids where there is something to predict from: if it has none, the model's BOS.
+    pub fn start(self, model: &Model) -> Result<Vec<u32>> {
+        let (tokens, start) = (self.tokens(model)?, model.loaded.start_token);
+        let no_start =
+            || Error::invalid("the prompt is empty, and this model has no BOS token to start from");
+        if tokens.is_empty() { Ok(vec![start.ok_or_else(no_start)?]) } else { Ok(tokens) }
+    }
 }
 
 /// A generation that has not started. Sampling follows the checkpoint's generation config, and is
 /// otherwise greedy. A setter that is given `None` changes nothing.
+#[derive(Clone)]
 #[must_use]
 pub struct Generate {
     model: Model,
@@ -65,7 +62,9 @@ pub struct Generate {
     stops: Vec<String>,
     ignore_end: bool,
     draft: Option<Model>,
-    sequence: Option<Sequence>,
+    is_answer: bool,
+    #[cfg(feature = "grammar")]
+    grammar: Option<crate::Grammar>,
 }
 
 macro_rules! sampling_setters {
@@ -80,8 +79,9 @@ macro_rules! sampling_setters {
 
 impl Generate {
     pub(crate) fn new(model: &Model, prompt: Prompt) -> Self {
-        let settings = Settings { sampling: model.0.sampling, ..Settings::default() };
-        let (model, stops) = (model.clone(), Vec::new());
+        let settings = Settings { sampling: model.loaded.sampling, ..Settings::default() };
+        let (model, stops, is_answer) =
+            (model.clone(), Vec::new(), matches!(prompt, Prompt::Chat(_)));
         Self {
             model,
             prompt,
@@ -90,7 +90,9 @@ impl Generate {
             stops,
             ignore_end: false,
             draft: None,
-            sequence: None,
+            is_answer,
+            #[cfg(feature = "grammar")]
+            grammar: None,
         }
     }
 
@@ -144,67 +146,95 @@ impl Generate {
         self
     }
 
-    /// Works in `sequence`, so that whatever of the prompt it already holds is not computed again.
-    pub fn reuse(mut self, sequence: Sequence) -> Self {
-        self.sequence = Some(sequence);
+    /// Reports each new token's log-probability, and this many of the likeliest tokens in its
+    /// place. They are the model's own, before any temperature, penalty or constraint.
+    pub fn logprobs(mut self, alternatives: impl Into<Option<usize>>) -> Self {
+        self.settings.logprobs = alternatives.into().or(self.settings.logprobs);
         self
     }
 
-    /// Checks the prompt and the settings, and returns the stream. Nothing is computed until it is read.
+    /// Allows only output of this form. Text that the form dictates is fed in one pass. If the
+    /// generation ends by [`crate::Finish::Length`], its output is only the start of such a text.
+    #[cfg(feature = "grammar")]
+    pub fn grammar(mut self, grammar: impl Into<Option<crate::Grammar>>) -> Self {
+        self.grammar = grammar.into().or(self.grammar);
+        self
+    }
+
+    /// Tokenizes the prompt now, so that clones need not, and returns its ids.
+    pub fn prompt_tokens(&mut self) -> Result<Vec<u32>> {
+        let tokens = self.prompt.clone().start(&self.model)?;
+        self.prompt = Prompt::Tokens(tokens.clone());
+        Ok(tokens)
+    }
+
+    /// Checks the prompt and the settings, queues the generation and returns its stream.
     pub fn start(self) -> Result<Stream> {
-        let Self { model, prompt, mut settings, seed, stops, ignore_end, draft, sequence } = self;
-        let (tokenizer, is_chat) = (model.tokenizer().ok(), matches!(prompt, Prompt::Chat(_)));
-        let mut tokens = prompt.tokens(&model)?;
-        if tokens.is_empty() {
-            let no_start = || {
-                Error::invalid("the prompt is empty, and this model has no BOS token to start from")
-            };
-            tokens.push(model.0.start_token.ok_or_else(no_start)?);
-        }
-
-        settings.sampling.seed = seed.unwrap_or_else(|| getrandom::u64().unwrap_or_default());
+        let Self { model, mut settings, stops, is_answer, .. } = self;
+        let (tokens, loaded) = (self.prompt.start(&model)?, &model.loaded);
+        let tokenizer =
+            if stops.is_empty() { model.tokenizer().ok() } else { Some(model.tokenizer()?) };
+        settings.sampling.seed = self.seed.unwrap_or_else(|| getrandom::u64().unwrap_or_default());
         settings.vocab = tokenizer.map(|tokenizer| tokenizer.vocab_size());
-        if !ignore_end {
-            settings.end_tokens.clone_from(&model.0.end_tokens);
-            settings
-                .end_tokens
-                .extend(tokenizer.filter(|_| is_chat).and_then(|t| t.named_token("eos_token")));
+        if !self.ignore_end {
+            settings.end_tokens.extend(
+                loaded.end_tokens.iter().chain(loaded.end_of_turn.iter().filter(|_| is_answer)),
+            );
         }
-        if let Some(draft) = draft.filter(|_| !matches!(settings.speculation, Speculation::Off)) {
-            if Arc::ptr_eq(&draft.0, &model.0) {
-                return Err(Error::invalid("a model cannot be its own draft; open it twice"));
-            }
-            if let Some(id) =
-                tokenizer.zip(draft.tokenizer().ok()).and_then(|(a, b)| a.first_difference(b))
-            {
-                return Err(Error::invalid(format!(
-                    "the draft's tokenizer differs from the model's at token {id}; choose a draft of the same family"
-                )));
-            }
-            settings.speculation = Speculation::Draft(draft.0.engine.clone());
+        if let Some(draft) =
+            self.draft.filter(|_| !matches!(settings.speculation, Speculation::Off))
+        {
+            check_draft(&model, &draft)?;
+            settings.speculation = Speculation::Draft(draft.loaded.scheduler.clone());
         }
 
-        let mut sequence = sequence.map_or_else(|| model.sequence(), Ok)?;
-        if !Arc::ptr_eq(&sequence.model.0, &model.0) {
-            return Err(Error::invalid("the sequence belongs to another model"));
-        }
-        sequence.inner.assign(&tokens)?;
-        let generation = Generation::new(&model.engine(), sequence.inner, settings)?;
+        #[cfg(feature = "grammar")]
+        let constraint =
+            self.grammar.map(|grammar| crate::grammar::constraint(&model, &grammar)).transpose()?;
+        #[cfg(not(feature = "grammar"))]
+        let constraint = None;
         // An answer starts a text of its own, where a continuation carries on the prompt's.
-        let text = tokenizer.map(|tokenizer| {
-            TextStream::new(tokenizer, if is_chat { &[] } else { &tokens }, &stops)
-        });
-        Ok(Stream::new(model, generation, text, tokens.len()))
+        let text = || {
+            let text = TextStream::new(tokenizer?, if is_answer { &[] } else { &tokens }, &stops);
+            Some(if constraint.is_some() { text.keeping_first_space() } else { text })
+        };
+        // The reader may lag behind, so the scheduler looks for stop strings itself.
+        let watch = |mut text: TextStream| -> Box<dyn FnMut(u32) -> bool + Send + Sync> {
+            Box::new(move |token| {
+                text.push(token);
+                text.stopped()
+            })
+        };
+        let stop = (!stops.is_empty()).then(text).flatten().map(watch);
+        let (text, prompt_tokens) = (text(), tokens.len());
+        let ticket = loaded
+            .scheduler
+            .submit(tokens, Task::Generate(settings, Hooks { constraint, stop }))?;
+        Ok(Stream::new(model, ticket, text, prompt_tokens))
     }
 
     /// Runs to the end.
     pub fn complete(self) -> Result<Completion> {
-        Ok(Self::complete_all([self])?.remove(0))
+        self.start()?.complete()
     }
 
-    /// Runs generations of one model together, reading the weights once for a token of each. Each
-    /// gives what it would alone.
-    pub fn complete_all(generations: impl IntoIterator<Item = Self>) -> Result<Vec<Completion>> {
-        crate::stream::complete_all(generations.into_iter().map(Self::start))
+    /// Runs any number of generations in batches, in constant memory, and yields them in order.
+    /// Each gives what it would alone, and one that fails does not stop the rest.
+    pub fn complete_all(
+        generations: impl IntoIterator<Item = Self>,
+    ) -> impl Iterator<Item = Result<Completion>> {
+        in_order(generations.into_iter().map(Self::start), Stream::prompt_tokens, Stream::complete)
     }
+}
+
+fn check_draft(model: &Model, draft: &Model) -> Result<()> {
+    if Arc::ptr_eq(&draft.loaded, &model.loaded) {
+        return Err(Error::invalid("a model cannot be its own draft; open it twice"));
+    }
+    let tokenizers = model.tokenizer().ok().zip(draft.tokenizer().ok());
+    tokenizers.and_then(|(own, other)| own.first_difference(other)).map_or(Ok(()), |id| {
+        Err(Error::invalid(format!(
+            "the draft's tokenizer differs from the model's at token {id}; choose a draft of the same family"
+        )))
+    })
 }

@@ -11,31 +11,46 @@
 //! # Ok::<(), hotset::Error>(())
 //! ```
 //!
-//! [`Options`] chooses cores, types and the context. [`Model`] generates, chats and scores, and a
-//! [`Sequence`] gives control of one KV cache. The library prints nothing.
+//! [`Options`] chooses cores, types and the context. A [`Model`] [generates](Model::generate),
+//! [chats](Model::chat), [scores](Model::score) and [ranks labels](Model::choose), and a
+//! [`Sequence`] gives control of one KV cache and its logits. Calls from any number of threads are
+//! batched, and each gets exactly what it would get alone. The library prints nothing.
+//!
+//! | feature | adds |
+//! |---|---|
+//! | `hwloc` (default) | core kinds, NUMA nodes, and caches outside Linux, through the system's hwloc |
+//! | `hub` | opening models by their Hugging Face id |
+//! | `grammar` | output constrained to a JSON schema or a regular expression |
 #![forbid(unsafe_code)]
 
+mod batch;
 mod error;
 mod files;
 mod generate;
+#[cfg(feature = "grammar")]
+mod grammar;
 pub mod hardware;
 #[cfg(feature = "hub")]
 mod hub;
 mod model;
 mod options;
+mod score;
 mod sequence;
 mod stream;
 
 pub use error::{Error, Result};
 pub use files::{Download, Info};
-pub use generate::{Completion, Generate, Prompt};
+pub use generate::{Generate, Prompt};
 pub use hotset_format::{DType, FeedForward, Mixer, ModelSpec};
 pub use hotset_kernels::Isa;
 pub use hotset_plan::{Placement, Plan};
-pub use hotset_runtime::{Accuracy, Finish, Gates, Phase, Sampling, Timings, Workload};
+pub use hotset_runtime::{Accuracy, Finish, Gates, Load, Phase, Sampling, Timings, Workload};
+#[cfg(feature = "grammar")]
+pub use hotset_tokenizer::Grammar;
 pub use hotset_tokenizer::{Message, Tokenizer};
 pub use hotset_topology::CpuList;
-pub use model::{Model, Score};
+pub use model::Model;
 pub use options::Options;
+pub use score::{Choice, Score, Scoring};
 pub use sequence::Sequence;
-pub use stream::Stream;
+pub use stream::{Completion, Ending, Stream};

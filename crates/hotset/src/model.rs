@@ -2,48 +2,45 @@
 
 use std::{
     path::Path,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
     thread,
+    time::{Duration, Instant},
 };
 
 use hotset_format::{Precision, Source};
-use hotset_runtime::Engine;
+use hotset_runtime::{Engine, Scheduler, Ticket, Until};
 
 use crate::{
-    Accuracy, Error, Gates, Generate, Info, Message, Options, Prompt, Result, Sampling, Sequence,
-    Timings, Tokenizer, Workload,
+    Accuracy, Error, Gates, Generate, Info, Load, Message, Options, Prompt, Result, Sampling,
+    Sequence, Timings, Tokenizer, Workload,
 };
 
-/// A model on its workers. Clones share it, and calls from several threads take turns token by token.
+const USUAL_KV_MEMORY: usize = 2 << 30;
+
+/// A model on its workers. Clones share it.
+///
+/// Calls from all threads go through one scheduler, which batches them token by token and computes
+/// a start that they share only once. A lone call runs on its own thread, with no hand-over.
 #[derive(Clone)]
-pub struct Model(pub(crate) Arc<Loaded>);
+pub struct Model {
+    pub(crate) loaded: Arc<Loaded>,
+    is_cancelled: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
+}
 
 pub(crate) struct Loaded {
-    pub engine: Arc<Mutex<Engine>>,
+    pub scheduler: Scheduler,
     /// A model without a usable tokenizer still works on ids.
     tokenizer: Result<Tokenizer, hotset_tokenizer::Error>,
+    #[cfg(feature = "grammar")]
+    pub grammars: std::sync::OnceLock<Result<hotset_tokenizer::Grammars, hotset_tokenizer::Error>>,
     pub start_token: Option<u32>,
     pub end_tokens: Vec<u32>,
+    /// Also ends an answer in a chat.
+    pub end_of_turn: Option<u32>,
     pub sampling: Sampling,
     precision: Precision,
+
     info: Info,
-}
-
-/// How likely a model finds a text.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Score {
-    /// The text's tokens.
-    pub tokens: Vec<u32>,
-    /// The natural log of the probability of each token after the first.
-    pub logprobs: Vec<f32>,
-}
-
-impl Score {
-    /// `None` for a text of fewer than two tokens.
-    pub fn perplexity(&self) -> Option<f64> {
-        let total: f64 = self.logprobs.iter().copied().map(f64::from).sum();
-        (!self.logprobs.is_empty()).then(|| (-total / self.logprobs.len() as f64).exp())
-    }
 }
 
 impl Model {
@@ -73,29 +70,69 @@ impl Model {
         if end_tokens.is_empty() {
             end_tokens.extend(named("eos_token"));
         }
-        Ok(Self(Arc::new(Loaded {
-            engine: Arc::new(Mutex::new(engine)),
+        let kv_memory =
+            options.kv_memory.unwrap_or(USUAL_KV_MEMORY.max(engine.kv_bytes(info.plan.context)));
+        let loaded = Loaded {
+            scheduler: Scheduler::new(engine, kv_memory),
+            #[cfg(feature = "grammar")]
+            grammars: std::sync::OnceLock::new(),
             start_token: start_token.or_else(|| named("bos_token")),
+            end_of_turn: named("eos_token"),
             sampling: sampling.into(),
             precision: options.plan.precision,
             tokenizer,
             end_tokens,
             info,
-        })))
+        };
+        Ok(Self { loaded: Arc::new(loaded), is_cancelled: None })
     }
 
-    pub(crate) fn engine(&self) -> MutexGuard<'_, Engine> {
-        self.0.engine.lock().unwrap_or_else(PoisonError::into_inner)
+    /// The same model, whose blocking calls ask `is_cancelled` every few milliseconds, even in the
+    /// middle of a prompt, and fail once it says yes.
+    ///
+    /// ```no_run
+    /// # let model = hotset::Model::open("model.gguf")?;
+    /// let start = std::time::Instant::now();
+    /// let hurried = model.cancel_when(move || start.elapsed().as_millis() > 50);
+    /// let answer = hurried.generate("Dear").complete();
+    /// assert!(answer.is_ok() || answer.is_err_and(|error| error.is_cancelled()));
+    /// # Ok::<(), hotset::Error>(())
+    /// ```
+    pub fn cancel_when(&self, is_cancelled: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        Self { loaded: self.loaded.clone(), is_cancelled: Some(Arc::new(is_cancelled)) }
+    }
+
+    pub(crate) fn wait(&self, ticket: &mut Ticket, until: Until) {
+        const ASK_EVERY: Duration = Duration::from_millis(10);
+        if let Some(is_cancelled) = &self.is_cancelled {
+            while !is_cancelled() {
+                if ticket.wait(until, Some(Instant::now() + ASK_EVERY)) {
+                    return;
+                }
+            }
+            ticket.cancel();
+        }
+        ticket.wait(until, None);
+    }
+
+    /// How busy it is.
+    pub fn activity(&self) -> Load {
+        self.loaded.scheduler.load()
+    }
+
+    /// Whether a sequence of `tokens` stays within [`Options::kv_memory`].
+    pub fn fits_kv_memory(&self, tokens: usize) -> bool {
+        self.loaded.scheduler.fits(tokens)
     }
 
     /// The model's shape, and where it lives.
     pub fn info(&self) -> &Info {
-        &self.0.info
+        &self.loaded.info
     }
 
     /// Its tokenizer, or why it has none.
     pub fn tokenizer(&self) -> Result<&Tokenizer> {
-        self.0.tokenizer.as_ref().map_err(|error| error.clone().into())
+        self.loaded.tokenizer.as_ref().map_err(|error| error.clone().into())
     }
 
     /// The ids of `text`, with any BOS that the tokenizer adds.
@@ -103,9 +140,10 @@ impl Model {
         Ok(self.tokenizer()?.encode(text, true)?)
     }
 
-    /// The text of `tokens`.
+    /// The text of `tokens`. Where they lack the BOS that [`Self::encode`] adds, they continue a
+    /// text, and keep the space that they start with.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
-        Ok(self.tokenizer()?.decode(tokens))
+        Ok(self.tokenizer()?.decode_framed(tokens))
     }
 
     /// Continues a text, or a run of ids.
@@ -120,53 +158,18 @@ impl Model {
 
     /// An empty sequence.
     pub fn sequence(&self) -> Result<Sequence> {
-        Ok(Sequence { model: self.clone(), inner: self.engine().sequence()? })
-    }
-
-    /// The log-probability of each token of `text`.
-    pub fn score(&self, text: impl Into<Prompt>) -> Result<Score> {
-        Ok(self.score_all([text])?.remove(0))
-    }
-
-    /// Scores many texts, in order. Short ones share passes.
-    pub fn score_all(
-        &self,
-        texts: impl IntoIterator<Item = impl Into<Prompt>>,
-    ) -> Result<Vec<Score>> {
-        /// Enough to fill a pass. Beyond that, more texts at once only take more KV memory.
-        const TOKENS_AT_ONCE: usize = 512;
-        const TEXTS_AT_ONCE: usize = 16;
-        let (mut texts, mut sequences, mut scores) =
-            (texts.into_iter().peekable(), Vec::new(), Vec::new());
-        while texts.peek().is_some() {
-            let (mut count, mut tokens) = (0, 0);
-            while let Some(text) =
-                texts.next_if(|_| count < TEXTS_AT_ONCE && tokens < TOKENS_AT_ONCE)
-            {
-                if count == sequences.len() {
-                    sequences.push(self.engine().sequence()?);
-                }
-                sequences[count].assign(&text.into().tokens(self)?)?;
-                (count, tokens) = (count + 1, tokens + sequences[count].tokens().len());
-            }
-            let logprobs = self.engine().log_probs(&mut sequences[..count])?;
-            scores.extend(sequences.iter().zip(logprobs).map(|(sequence, logprobs)| Score {
-                tokens: sequence.tokens().to_vec(),
-                logprobs,
-            }));
-        }
-        Ok(scores)
+        Sequence::new(self)
     }
 
     /// Compares the engine with a plain f32 computation on the same weights, and gives the gates
-    /// that the result should pass.
+    /// that the result should pass. Other calls wait meanwhile.
     pub fn check(&self, text: impl Into<Prompt>) -> Result<(Accuracy, Gates)> {
-        let (tokens, mut engine) = (text.into().tokens(self)?, self.engine());
-        Ok((engine.check(&tokens, self.0.precision)?, engine.gates()))
+        let (tokens, mut engine) = (text.into().tokens(self)?, self.loaded.scheduler.engine());
+        Ok((engine.check(&tokens, self.loaded.precision)?, engine.gates()))
     }
 
-    /// Times decoding and prompts.
+    /// Times decoding and prompts. Other calls wait meanwhile.
     pub fn bench(&self, workload: Workload) -> Result<Timings> {
-        Ok(self.engine().bench(workload)?)
+        Ok(self.loaded.scheduler.engine().bench(workload)?)
     }
 }

@@ -22,6 +22,7 @@ use crate::{
 #[must_use]
 pub struct Options {
     pub(crate) plan: hotset_plan::Options,
+    pub(crate) kv_memory: Option<usize>,
     isa: Option<Isa>,
     pub(crate) progress: Option<Progress>,
 }
@@ -41,6 +42,19 @@ impl Options {
     /// Runs this many workers. The calling thread is one of them.
     pub fn threads(mut self, threads: impl Into<Option<usize>>) -> Self {
         self.plan.threads = threads.into();
+        self
+    }
+
+    /// Whether to pin the workers, as by default. Turn it off where other processes share the cores.
+    pub fn pin(mut self, pinned: bool) -> Self {
+        self.plan.unpinned = !pinned;
+        self
+    }
+
+    /// Bounds the KV caches of all calls together, by default at 2 GiB or one whole context,
+    /// whichever is more. Past it, newer calls wait. The oldest always runs.
+    pub fn kv_memory(mut self, bytes: impl Into<Option<usize>>) -> Self {
+        self.kv_memory = bytes.into();
         self
     }
 

@@ -1,101 +1,182 @@
 //! A running generation, as text.
 
-use std::sync::Arc;
+use std::{
+    future::poll_fn,
+    task::{Context, Poll, ready},
+};
 
-use hotset_runtime::Generation;
+use hotset_runtime::{Output, Ticket, Until};
 use hotset_tokenizer::TextStream;
 
-use crate::{Completion, Error, Finish, Model, Result, Sequence};
+use crate::{Finish, Model, Result};
 
-/// Yields text as it is generated. The work happens on the thread that reads it, so dropping it
-/// cancels.
+/// A finished generation.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Completion {
+    /// The new text, up to any stop string.
+    pub text: String,
+    /// The new tokens, without the end token.
+    pub tokens: Vec<u32>,
+    /// With [`crate::Generate::logprobs`], the natural log of each new token's probability.
+    pub logprobs: Vec<f32>,
+    /// If any were asked for, the likeliest tokens in the place of each, best first.
+    pub alternatives: Vec<Vec<(u32, f32)>>,
+    /// How many tokens the prompt had.
+    pub prompt_tokens: usize,
+    /// Why it ended.
+    pub finish: Finish,
+    /// With [`crate::Generate::logprobs`], the end token if the model chose one.
+    pub ending: Option<Ending>,
+}
+
+/// The token that ended a generation, which is no part of its text.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Ending {
+    /// Its id.
+    pub token: u32,
+    /// The natural log of its probability.
+    pub logprob: f32,
+    /// The likeliest tokens in its place.
+    pub alternatives: Vec<(u32, f32)>,
+}
+
+/// Yields text as it is generated. Dropping it cancels.
+///
+/// Reading it does the work, and while other calls keep the model busy it advances with them.
 pub struct Stream {
     model: Model,
-    generation: Generation,
-    reader: Reader,
-    piece: String,
-}
-
-/// Turns one generation's tokens into text.
-struct Reader {
+    ticket: Ticket,
     /// Absent for a model without a tokenizer.
     text: Option<TextStream>,
-    tokens: Vec<u32>,
+    piece: String,
+    /// How many tokens have been turned into text.
+    read: usize,
     prompt_tokens: usize,
     finish: Option<Finish>,
-}
-
-impl Reader {
-    /// Appends to `out` the text of the next computed token, or at the end what was held back.
-    /// Returns false if there is nothing to do until more is computed.
-    fn read(&mut self, generation: &mut Generation, out: &mut String) -> bool {
-        if self.finish.is_some() {
-            return false;
-        }
-        let Some(token) = generation.take_token() else {
-            self.finish = generation.finish();
-            out.extend(
-                self.text.as_mut().filter(|_| self.finish.is_some()).map(TextStream::finish),
-            );
-            return self.finish.is_some();
-        };
-        self.tokens.push(token);
-        if let Some(text) = &mut self.text {
-            out.push_str(text.push(token));
-            self.finish = text.stopped().then_some(Finish::Stop);
-        }
-        true
-    }
 }
 
 impl Stream {
     pub(crate) fn new(
         model: Model,
-        generation: Generation,
+        ticket: Ticket,
         text: Option<TextStream>,
         prompt_tokens: usize,
     ) -> Self {
-        let tokens = Vec::with_capacity(generation.tokens_left().min(1 << 16));
-        let reader = Reader { text, tokens, prompt_tokens, finish: None };
-        Self { model, generation, reader, piece: String::with_capacity(256) }
+        Self {
+            model,
+            ticket,
+            text,
+            piece: String::with_capacity(256),
+            read: 0,
+            prompt_tokens,
+            finish: None,
+        }
+    }
+
+    /// Adds to `piece` the text of the next token that has arrived, or at the end what was held
+    /// back. Returns false if there is neither.
+    fn read_token(&mut self) -> Result<bool> {
+        if let Some(&token) = self.ticket.output.tokens.get(self.read) {
+            self.piece.extend(self.text.as_mut().map(|text| text.push(token)));
+            self.read += 1;
+        } else if let Some(end) = self.ticket.end.take() {
+            self.finish = Some(*end.as_ref().unwrap_or(&Finish::Stop));
+            end?;
+            self.piece.extend(self.text.as_mut().map(TextStream::finish));
+        } else {
+            return Ok(false);
+        }
+        Ok(true)
     }
 
     /// The next piece of text, which is never empty. Unlike the iterator, this allocates nothing.
     pub fn next_piece(&mut self) -> Result<Option<&str>> {
         self.piece.clear();
-        while self.piece.is_empty() && self.reader.finish.is_none() {
-            if !self.reader.read(&mut self.generation, &mut self.piece) {
-                let advanced =
-                    self.model.engine().advance(std::slice::from_mut(&mut self.generation));
-                advanced.inspect_err(|_| self.reader.finish = Some(Finish::Stop))?;
+        while self.piece.is_empty() && self.finish.is_none() {
+            if !self.read_token()? {
+                self.model.wait(&mut self.ticket, Until::Token);
             }
         }
         Ok(Some(self.piece.as_str()).filter(|piece| !piece.is_empty()))
     }
 
+    /// For async code, on any executor: all the text that has arrived since the last call, which
+    /// may be empty, or `None` after the end. Another thread does the work.
+    pub fn poll_piece(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<String>>> {
+        if self.finish.is_some() {
+            return Poll::Ready(Ok(None));
+        }
+        if self.read == self.ticket.output.tokens.len() && self.ticket.end.is_none() {
+            ready!(self.ticket.poll(Until::Token, context));
+        }
+        self.piece.clear();
+        while self.read_token()? {}
+        Poll::Ready(Ok(Some(self.piece.clone())))
+    }
+
+    /// Runs to the end. The completion's text is what has not been read yet.
+    pub fn complete(mut self) -> Result<Completion> {
+        self.model.wait(&mut self.ticket, Until::End);
+        self.piece.clear();
+        while self.read_token()? {}
+        let ending = self.ending();
+        let Output { mut tokens, mut logprobs, mut alternatives, .. } =
+            std::mem::take(&mut self.ticket.output);
+        tokens.shrink_to_fit();
+        logprobs.truncate(tokens.len());
+        alternatives.truncate(tokens.len());
+        let (text, prompt_tokens, finish) =
+            (self.piece, self.prompt_tokens, self.finish.unwrap_or(Finish::Stop));
+        Ok(Completion { text, tokens, logprobs, alternatives, prompt_tokens, finish, ending })
+    }
+
+    /// The same for async code, on any executor: another thread does the work.
+    pub async fn completed(mut self) -> Result<Completion> {
+        poll_fn(|context| self.ticket.poll(Until::End, context)).await;
+        self.complete()
+    }
+
     /// The new tokens so far.
     pub fn tokens(&self) -> &[u32] {
-        &self.reader.tokens
+        &self.ticket.output.tokens[..self.read]
+    }
+
+    /// With [`crate::Generate::logprobs`], the natural log of the probability of each of those.
+    pub fn logprobs(&self) -> &[f32] {
+        self.ticket.output.logprobs.get(..self.read).unwrap_or_default()
+    }
+
+    /// If any were asked for, the likeliest tokens in the place of each, best first.
+    pub fn alternatives(&self) -> &[Vec<(u32, f32)>] {
+        self.ticket.output.alternatives.get(..self.read).unwrap_or_default()
+    }
+
+    /// With [`crate::Generate::logprobs`], the end token once the model has chosen one.
+    pub fn ending(&self) -> Option<Ending> {
+        let Output { end_token, logprobs, alternatives, .. } = &self.ticket.output;
+        let (token, &logprob) = self.finish.and(*end_token).zip(logprobs.last())?;
+        Some(Ending {
+            token,
+            logprob,
+            alternatives: alternatives.last().cloned().unwrap_or_default(),
+        })
     }
 
     /// How many tokens the prompt has.
     pub fn prompt_tokens(&self) -> usize {
-        self.reader.prompt_tokens
+        self.prompt_tokens
     }
 
     /// Why it ended, once it has.
     pub fn finish(&self) -> Option<Finish> {
-        self.reader.finish
+        self.finish
     }
 
     /// How many tokens were guessed ahead, and how many of those were right.
     pub fn guesses(&self) -> (usize, usize) {
-        self.generation.guesses()
-    }
-
-    /// The prompt and the new tokens with their KV cache, for [`crate::Generate::reuse`].
-    pub fn into_sequence(self) -> Sequence {
-        Sequence { model: self.model, inner: self.generation.into_sequence() }
+        self.ticket.output.guesses
     }
 }
 
@@ -104,40 +185,5 @@ impl Iterator for Stream {
 
     fn next(&mut self) -> Option<Self::Item> {
         self.next_piece().map(|piece| piece.map(str::to_owned)).transpose()
-    }
-}
-
-/// Runs `streams` in a batch, starting another whenever one ends.
-pub(crate) fn complete_all(
-    mut streams: impl Iterator<Item = Result<Stream>>,
-) -> Result<Vec<Completion>> {
-    /// Past this many, a pass is bound by arithmetic and more only take KV memory.
-    const AT_ONCE: usize = 32;
-    let (mut generations, mut readers, mut completions) = (Vec::new(), Vec::new(), Vec::new());
-    let mut shared: Option<Model> = None;
-    loop {
-        for stream in streams.by_ref().take(AT_ONCE - generations.len()) {
-            let Stream { model, generation, reader, .. } = stream?;
-            if !Arc::ptr_eq(&shared.get_or_insert_with(|| model.clone()).0, &model.0) {
-                return Err(Error::invalid("generations that run together must be of one model"));
-            }
-            let (text, tokens, prompt_tokens) = (String::new(), Vec::new(), reader.prompt_tokens);
-            generations.push(generation);
-            readers.push((completions.len(), reader));
-            completions.push(Completion { text, tokens, prompt_tokens, finish: Finish::Length });
-        }
-        let Some(model) = shared.as_ref().filter(|_| !generations.is_empty()) else {
-            return Ok(completions);
-        };
-        model.engine().advance(&mut generations)?;
-        for at in (0..generations.len()).rev() {
-            let (index, reader) = &mut readers[at];
-            let completion = &mut completions[*index];
-            while reader.read(&mut generations[at], &mut completion.text) {}
-            if let Some(finish) = reader.finish {
-                (completion.tokens, completion.finish) = (readers.remove(at).1.tokens, finish);
-                generations.remove(at);
-            }
-        }
     }
 }

@@ -35,7 +35,7 @@ impl User {
     fn next_turn(&mut self) -> Result<Option<String>> {
         match self {
             Self::Once(text) => Ok(text.take()),
-            Self::Lines(lines) => lines.line(),
+            Self::Lines(lines) => lines.line()?.transpose(),
             Self::Terminal(editor) => match editor.readline("> ") {
                 Err(ReadlineError::Eof | ReadlineError::Interrupted) => Ok(None),
                 line => {
@@ -54,8 +54,8 @@ pub fn run(args: Args, json: bool) -> Result<()> {
         None if io::stdin().is_terminal() => User::Terminal(Box::new(DefaultEditor::new()?)),
         None => User::Lines(Text::stdin()),
     };
-    let (model, draft) = args.sampling.open(&args.model)?;
-    if !model.tokenizer()?.has_chat_template() {
+    let session = args.sampling.open(&args.model)?;
+    if !session.model.tokenizer()?.has_chat_template() {
         bail!(
             "this model has no chat template; use an instruction-tuned model, or `hotset generate`"
         );
@@ -66,7 +66,7 @@ pub fn run(args: Args, json: bool) -> Result<()> {
     }
 
     let opening: Vec<Message> = args.system.into_iter().map(Message::system).collect();
-    let (mut messages, mut sequence) = (opening.clone(), None);
+    let mut messages = opening.clone();
     while let Some(turn) = user.next_turn()? {
         if at_terminal && turn.trim() == "/new" {
             messages.clone_from(&opening);
@@ -76,12 +76,9 @@ pub fn run(args: Args, json: bool) -> Result<()> {
             continue;
         }
         messages.push(Message::user(turn));
-        let generate =
-            sequence.take().into_iter().fold(model.chat(&messages), hotset::Generate::reuse);
-        match args.sampling.apply(generate, draft.as_ref()).start() {
+        match session.apply(session.model.chat(&messages)).start() {
             Ok(mut stream) => {
-                messages.push(Message::assistant(show_stream(&model, &mut stream, json)?));
-                sequence = Some(stream.into_sequence());
+                messages.push(Message::assistant(show_stream(&session.model, &mut stream, json)?))
             }
             // A turn that does not fit need not cost the conversation.
             Err(error) if at_terminal => {

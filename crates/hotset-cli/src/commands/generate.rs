@@ -6,10 +6,14 @@ use std::{
 
 use anyhow::Result;
 use clap::{CommandFactory, error::ErrorKind};
-use hotset::{Finish, Generate, Model, Sampling, Stream};
+use hotset::{Finish, Generate, Grammar, Model, Sampling, Stream};
 use serde_json::json;
 
-use crate::{input::TextArgs, load::ModelArgs, output::note};
+use crate::{
+    input::{Text, TextArgs},
+    load::ModelArgs,
+    output::note,
+};
 
 const USUAL_TOKENS: usize = 256;
 
@@ -26,7 +30,7 @@ pub struct Args {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sampling")]
 pub struct SamplingArgs {
-    /// The most new tokens [default: 256, or in a chat the whole context]
+    /// The most new tokens [default: 256; in a chat or under a schema, the whole context]
     #[arg(short = 'n', long, value_name = "N")]
     max_tokens: Option<usize>,
     /// 0 is greedy [default: the checkpoint's, or else 0]
@@ -53,6 +57,15 @@ pub struct SamplingArgs {
     /// Carry on past end tokens
     #[arg(long)]
     ignore_eos: bool,
+    /// Allow only JSON that fits the schema in this file
+    #[arg(long, value_name = "FILE")]
+    schema: Option<PathBuf>,
+    /// Allow only text that matches this regular expression
+    #[arg(long, value_name = "PATTERN", conflicts_with = "schema", allow_hyphen_values = true)]
+    regex: Option<String>,
+    /// With --json, give each token's log-probability and this many alternatives
+    #[arg(long, value_name = "N")]
+    logprobs: Option<usize>,
     /// Guess tokens with a smaller model of the same family; the output is unchanged
     #[arg(long, value_name = "MODEL", conflicts_with = "no_speculate")]
     draft: Option<PathBuf>,
@@ -61,9 +74,17 @@ pub struct SamplingArgs {
     no_speculate: bool,
 }
 
+/// A model, and all else that the sampling options name.
+pub struct Session {
+    pub model: Model,
+    draft: Option<Model>,
+    grammar: Option<Grammar>,
+    args: SamplingArgs,
+}
+
 impl SamplingArgs {
     /// Loads the model and any draft, unless a setting is out of range, which is a usage error.
-    pub fn open(&self, args: &ModelArgs) -> Result<(Model, Option<Model>)> {
+    pub fn open(self, args: &ModelArgs) -> Result<Session> {
         let sampling = Sampling {
             temperature: self.temperature.unwrap_or(0.0),
             top_p: self.top_p.unwrap_or(1.0),
@@ -74,37 +95,46 @@ impl SamplingArgs {
         if let Err(error) = sampling.check() {
             crate::Cli::command().error(ErrorKind::ValueValidation, error).exit();
         }
-        let model = args.open(args.options())?;
+        let schema = self.schema.as_ref().map(|path| Text::file(path)?.whole()).transpose()?;
+        let grammar = schema.map(Grammar::JsonSchema).or(self.regex.clone().map(Grammar::Regex));
+        let model = args.open(args.options().full_head(self.logprobs.is_some()))?;
         let draft = self.draft.as_ref().map(|name| args.open_draft(name, &model)).transpose()?;
-        Ok((model, draft))
+        Ok(Session { model, draft, grammar, args: self })
     }
+}
 
-    pub fn apply(&self, generate: Generate, draft: Option<&Model>) -> Generate {
+impl Session {
+    pub fn apply(&self, generate: Generate) -> Generate {
+        let args = &self.args;
         let generate = generate
-            .max_tokens(self.max_tokens)
-            .temperature(self.temperature)
-            .seed(self.seed)
-            .top_k(self.top_k)
-            .top_p(self.top_p)
-            .min_p(self.min_p)
-            .repeat_penalty(self.repeat_penalty)
-            .ignore_eos(self.ignore_eos)
-            .speculate(!self.no_speculate);
-        self.stop.iter().fold(draft.into_iter().fold(generate, Generate::draft), Generate::stop)
+            .max_tokens(args.max_tokens)
+            .temperature(args.temperature)
+            .seed(args.seed)
+            .top_k(args.top_k)
+            .top_p(args.top_p)
+            .min_p(args.min_p)
+            .repeat_penalty(args.repeat_penalty)
+            .ignore_eos(args.ignore_eos)
+            .logprobs(args.logprobs)
+            .grammar(self.grammar.clone())
+            .speculate(!args.no_speculate);
+        args.stop.iter().fold(self.draft.iter().fold(generate, Generate::draft), Generate::stop)
     }
 }
 
 pub fn run(args: Args, json: bool) -> Result<()> {
     let prompt = args.text.read()?.unwrap_or_default();
-    let (model, draft) = args.sampling.open(&args.model)?;
-    let generate = model.generate(&prompt).max_tokens(USUAL_TOKENS);
-    let mut stream = args.sampling.apply(generate, draft.as_ref()).start()?;
+    let session = args.sampling.open(&args.model)?;
+    let usual_tokens =
+        (!matches!(session.grammar, Some(Grammar::JsonSchema(_)))).then_some(USUAL_TOKENS);
+    let mut stream =
+        session.apply(session.model.generate(&prompt).max_tokens(usual_tokens)).start()?;
     if !json && io::stdout().is_terminal() {
         write!(io::stdout(), "{prompt}")?;
     }
-    show_stream(&model, &mut stream, json)?;
+    show_stream(&session.model, &mut stream, json)?;
     // Freeing the weights and joining the workers would only delay the exit.
-    std::mem::forget((stream, model, draft));
+    std::mem::forget((stream, session));
     Ok(())
 }
 
@@ -133,12 +163,16 @@ pub fn show_stream(model: &Model, stream: &mut Stream, json: bool) -> Result<Str
     let (guessed, right) = stream.guesses();
 
     if json {
-        let reason = if stream.finish() == Some(Finish::Stop) { "stop" } else { "length" };
-        let result = json!({
+        let reason = stream.finish().map(Finish::name);
+        let mut result = json!({
             "text": text, "tokens": tokens, "prompt_tokens": prompt_tokens, "finish_reason": reason,
             "first_token_ms": to_first.as_secs_f64() * 1e3, "decode_tok_s": rate,
             "guessed_tokens": guessed, "accepted_tokens": right,
         });
+        if !stream.logprobs().is_empty() {
+            (result["logprobs"], result["alternatives"]) =
+                (json!(stream.logprobs()), json!(stream.alternatives()));
+        }
         write!(out, "{result}")?;
     }
     writeln!(out)?;

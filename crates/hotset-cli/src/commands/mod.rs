@@ -8,4 +8,5 @@ pub mod generate;
 pub mod hw;
 pub mod info;
 pub mod score;
+pub mod serve;
 pub mod tokenize;

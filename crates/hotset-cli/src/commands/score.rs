@@ -1,11 +1,12 @@
 use std::{
-    io::{self, BufWriter, Write},
+    io::{self, BufWriter, IsTerminal, Write},
+    sync::mpsc,
     time::Instant,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use hotset::{Model, Score};
-use indicatif::ProgressBar;
+use indicatif::{ProgressDrawTarget, ProgressStyle};
 use serde_json::json;
 
 use crate::{
@@ -44,44 +45,57 @@ pub fn run(args: Args, json: bool) -> Result<()> {
     Ok(())
 }
 
-/// Works through a bounded batch of lines at a time, and returns how many tokens there were.
+/// Gives each line a result or an error, and returns how many tokens there were.
 fn score_lines(model: &Model, mut text: Text, out: &mut impl Write, json: bool) -> Result<usize> {
-    const BATCH_TOKENS: usize = 8192;
-    let (progress, context) = (ProgressBar::new_spinner(), model.info().plan.context);
-    let (mut lines, mut total) = (0, 0);
-    loop {
-        let (mut batch, mut size) = (Vec::new(), 0);
-        // The lines before a bad one are still scored.
-        let mut read_batch = || {
-            while size < BATCH_TOKENS
-                && let Some(line) = text.line()?
-            {
-                let tokens = model.encode(&line)?;
-                if tokens.len() > context {
-                    bail!("{} tokens do not fit a context of {context}", tokens.len());
-                }
-                size += tokens.len() + 1;
-                batch.push(tokens);
-            }
-            Ok(())
+    let progress = text.progress.clone();
+    // The results are progress enough where they go to the same terminal.
+    if !io::stdout().is_terminal() {
+        let bar = if progress.length() > Some(0) {
+            "{wide_bar} {percent}%, {eta} left"
+        } else {
+            "{spinner} {bytes}"
         };
-        let read = read_batch();
-        lines += batch.len();
-        for score in model.score_all(batch)? {
-            total += score.tokens.len();
-            write_score(out, &score, json)?;
+        progress.set_style(ProgressStyle::with_template(bar)?);
+        progress.set_draw_target(ProgressDrawTarget::stderr());
+    }
+    // Lines are read ahead of their scores, so what was wrong with each waits here.
+    let ((faults, fault_of_line), mut read) = (mpsc::channel(), Ok(()));
+    let lines = std::iter::from_fn(|| {
+        let line = text.line().map_err(|error| read = Err(error)).ok()??;
+        let (line, fault) =
+            line.map_or_else(|error| (String::new(), Some(error)), |line| (line, None));
+        faults.send(fault).ok().map(|()| line)
+    });
+
+    let (mut tokens, mut failed, mut first_failure) = (0, 0, None);
+    for (number, (score, fault)) in (1usize..).zip(model.score_all(lines).zip(fault_of_line)) {
+        match fault.map_or(score.map_err(Into::into), Err) {
+            Ok(score) => {
+                tokens += score.tokens.len();
+                write_score(out, &score, json)?;
+            }
+            Err(error) => {
+                let shown = if json {
+                    json!({"error": error.to_string()}).to_string()
+                } else {
+                    format!("error\t{error}")
+                };
+                writeln!(out, "{shown}")?;
+                (failed, first_failure) = (failed + 1, first_failure.or(Some((number, error))));
+            }
         }
-        progress.suspend(|| out.flush())?;
-        progress.set_message(format!("{lines} lines, {total} tokens"));
-        if read.is_err() || size < BATCH_TOKENS {
-            progress.finish_and_clear();
-            return read.map(|()| total).with_context(|| format!("line {}", lines + 1));
-        }
+    }
+    out.flush()?;
+    progress.finish_and_clear();
+    read?;
+    match first_failure {
+        Some((number, error)) => bail!("line {number}: {error} (lines without a score: {failed})"),
+        None => Ok(tokens),
     }
 }
 
 fn write_score(out: &mut impl Write, score: &Score, json: bool) -> io::Result<()> {
-    let Score { tokens, logprobs } = score;
+    let Score { tokens, logprobs, .. } = score;
     match score.perplexity() {
         perplexity if json => writeln!(
             out,
@@ -89,7 +103,7 @@ fn write_score(out: &mut impl Write, score: &Score, json: bool) -> io::Result<()
             json!({"tokens": tokens, "logprobs": logprobs, "perplexity": perplexity})
         ),
         Some(perplexity) => {
-            let total: f64 = logprobs.iter().copied().map(f64::from).sum();
+            let total = score.logprob();
             writeln!(out, "perplexity {perplexity:.4}\tlogprob {total:.4}\ttokens {}", tokens.len())
         }
         None => writeln!(out, "perplexity -\tlogprob -\ttokens {}", tokens.len()),

@@ -85,7 +85,12 @@ fn score_lines_gives_each_line_in_order_and_names_one_that_is_too_long() {
 
     let output = hotset(folder.path(), "score tiny.gguf --lines --ctx 8 -f -")
         .given(format!("a\n{}\nb", "a ".repeat(20)).as_bytes());
-    assert!(output.status.code() == Some(1) && output.stdout.starts_with(b"perplexity"));
+    let kinds: Vec<_> =
+        output.stdout.split(|byte| *byte == b'\n').map(|line| line.get(..5)).collect();
+    assert!(
+        output.status.code() == Some(1)
+            && kinds == [Some(&b"perpl"[..]), Some(b"error"), Some(b"perpl"), None]
+    );
     assert!(
         String::from_utf8(output.stderr)
             .unwrap()
@@ -169,4 +174,21 @@ fn an_export_that_is_killed_or_runs_out_of_room_leaves_the_old_file() {
         assert_eq!(fs::read(folder.path().join("out.gguf")).unwrap(), b"old");
         assert!(files_left.contains(&fs::read_dir(folder.path()).unwrap().count()));
     }
+}
+
+#[test]
+fn generate_keeps_to_a_schema_file_or_a_pattern() {
+    let folder = workspace();
+    fs::write(folder.path().join("schema.json"), "\u{feff}{\"enum\":\r\n[[1, 2], null]}").unwrap();
+    let text =
+        hotset(folder.path(), "generate tiny.gguf --json --schema schema.json").json()["text"]
+            .take();
+    assert!(text == "[1, 2]" || text == "null", "{text}");
+    let result =
+        hotset(folder.path(), "generate tiny.gguf --json --logprobs 2 --regex [0-9]{3}").json();
+    assert!(
+        result["text"].as_str().unwrap().parse::<u16>().is_ok()
+            && result["alternatives"][0][1].is_array()
+    );
+    hotset(folder.path(), "generate tiny.gguf --regex (").fails(1, &["cannot constrain"]);
 }

@@ -21,6 +21,7 @@ use std::{
 };
 
 use hotset_topology::os::{self, Region};
+use parking_lot::FairMutex;
 use seat::Progress;
 pub(crate) use seat::Seat;
 use signal::{Lobby, Padded};
@@ -54,27 +55,32 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Fair, so that one busy model cannot starve another.
+pub(crate) type SharedPool = Arc<FairMutex<Pool>>;
+
 impl Pool {
     /// The pool for these CPUs. Models on the same CPUs share one, so that they take turns where
     /// two pools would spin against each other.
-    pub fn shared(cpus: &[Option<usize>]) -> io::Result<Arc<Mutex<Self>>> {
-        type Entry = (Vec<Option<usize>>, Weak<Mutex<Pool>>);
-        static POOLS: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
-        let mut pools = lock(&POOLS);
+    pub fn shared(cpus: &[Option<usize>]) -> io::Result<SharedPool> {
+        type Entry = ((u32, Vec<Option<usize>>), Weak<FairMutex<Pool>>);
+        static POOLS: FairMutex<Vec<Entry>> = FairMutex::new(Vec::new());
+        let new = || Self::new(cpus).map(|pool| Arc::new(FairMutex::new(pool)));
+        // A forked child has none of its parent's threads, one of which may have held this lock.
+        let Some(mut pools) = POOLS.try_lock_for(Duration::from_secs(1)) else { return new() };
+        let key = (std::process::id(), cpus.to_vec());
         pools.retain(|(_, pool)| pool.strong_count() > 0);
         if let Some(pool) =
-            pools.iter().filter(|entry| entry.0 == cpus).find_map(|entry| entry.1.upgrade())
+            pools.iter().filter(|entry| entry.0 == key).find_map(|entry| entry.1.upgrade())
         {
             return Ok(pool);
         }
-        let pool = Arc::new(Mutex::new(Self::new(cpus)?));
-        pools.push((cpus.to_vec(), Arc::downgrade(&pool)));
-        Ok(pool)
+        new().inspect(|pool| pools.push((key, Arc::downgrade(pool))))
     }
 
     fn new(cpus: &[Option<usize>]) -> io::Result<Self> {
-        // Unpinned workers outnumber the CPUs, so a spinner would hold up the one it waits for.
-        let spins = cpus[0].is_some();
+        // Where workers outnumber the CPUs, a spinner would hold up the one that it waits for.
+        let spins = cpus[0].is_some()
+            || thread::available_parallelism().is_ok_and(|room| cpus.len() <= room.get());
         let shared = Arc::new(Shared {
             job: Padded::default(),
             progress: cpus.iter().map(|_| Progress::default()).collect(),

@@ -89,10 +89,10 @@ impl Worker<'_, '_> {
     /// A lone token's key goes to a line for every two elements. Asked for now, those lines arrive
     /// during the projections.
     fn prefetch_tile(&self, step: &Attention<usize, usize>) {
-        let ([row], Some(heads)) = (&self.job.deal.rows[..], &self.model.plan.kv_bounds) else {
+        let ([row], Some(heads)) = (&self.pass.deal.rows[..], &self.model.plan.kv_bounds) else {
             return;
         };
-        let cache = &self.job.sequences.get(row.sequence).cache;
+        let cache = &self.pass.sequences.get(row.sequence).cache;
         for head in heads[self.shards.start]..heads[self.shards.end] {
             // SAFETY: this worker alone appends to the heads that it owns, for the only row.
             let page =
@@ -120,7 +120,7 @@ impl Worker<'_, '_> {
 
     /// Finishes the keys of `kv_heads`, and stores them with their values.
     fn append(&mut self, step: &Attention<usize, usize>, kv_heads: Range<usize>) {
-        let (model, job, third) = (self.model, self.job, self.s.strides.projection);
+        let (model, pass, third) = (self.model, self.pass, self.s.strides.projection);
         let (head_dim, first_head) = (model.spec.head_dim, step.slot * model.spec.kv_heads);
         let columns = kv_heads.start * head_dim..kv_heads.end * head_dim;
         let s = &mut *self.s;
@@ -134,11 +134,11 @@ impl Worker<'_, '_> {
             {
                 // SAFETY: one team has this row, one of its workers this head, and readers wait.
                 unsafe {
-                    job.sequences.get(row.sequence).cache.set_first_key(first_head + head, key)
+                    pass.sequences.get(row.sequence).cache.set_first_key(first_head + head, key)
                 };
             }
         }
-        if job.deal.has_start && self.has_other_teams() {
+        if pass.deal.has_start && self.has_other_teams() {
             self.team.barrier();
         }
         let s = &mut *self.s;
@@ -146,7 +146,7 @@ impl Worker<'_, '_> {
             s.rows.iter().zip(s.arrays[Array::Projected].chunks_exact_mut(3 * third))
         {
             let (cache, (keys, values)) =
-                (&job.sequences.get(row.sequence).cache, projected[third..].split_at_mut(third));
+                (&pass.sequences.get(row.sequence).cache, projected[third..].split_at_mut(third));
             for head in kv_heads.clone() {
                 let (key, value) = (
                     &mut keys[head * head_dim..][..head_dim],
@@ -202,7 +202,7 @@ impl Worker<'_, '_> {
         kernels.scale(queries, model.spec.attention_scale);
         sums.fill(0.0);
 
-        let cache = &self.job.sequences.get(s.rows[rows.start].sequence).cache;
+        let cache = &self.pass.sequences.get(s.rows[rows.start].sequence).cache;
         let (layout, head) = (cache.shape.layout(), step.slot * model.spec.kv_heads + kv_head);
         // SAFETY: only this worker appends to the heads that it reads, or all passed a barrier
         // since they did; and they append to this layer again only in a later pass.

@@ -11,7 +11,7 @@ impl Worker<'_, '_> {
         self.begin(Phase::Convolution);
         self.project_input(step.norm, &step.projections);
         let (channels, third) = (self.rows_of(step.projections[0]), self.s.strides.projection);
-        let (job, width) = (self.job, self.model.spec.width);
+        let (pass, width) = (self.pass, self.model.spec.width);
 
         let s = &mut *self.s;
         for (row, projected) in
@@ -20,7 +20,7 @@ impl Worker<'_, '_> {
             let (gates, values) = projected.split_at_mut(2 * third);
             let input = &mut values[channels.clone()];
             self.kernels.multiply(input, &gates[channels.clone()]);
-            let cache = &job.sequences.get(row.sequence).cache;
+            let cache = &pass.sequences.get(row.sequence).cache;
             // SAFETY: one team has this row, one of its workers these channels, and readers wait.
             unsafe { cache.set_convolution_input(step.slot, row.position, channels.start, input) };
         }
@@ -34,7 +34,7 @@ impl Worker<'_, '_> {
         let (taps, s) = (self.own.vector(step.taps).0, &mut *self.s);
         let [projected, mixed] = s.arrays.pair(Array::Projected, Array::Mixed);
         for (index, row) in s.rows.iter().enumerate() {
-            let cache = &job.sequences.get(row.sequence).cache;
+            let cache = &pass.sequences.get(row.sequence).cache;
             let out = &mut mixed[index * width..][channels.clone()];
             out.fill(0.0);
             for (position, tap) in (0..=row.position).rev().zip(taps.rchunks_exact(width)) {

@@ -6,7 +6,7 @@ use hotset_kernels::{Kernels, Layout, Output, TILE_ROWS};
 use hotset_plan::HEAD_PANEL;
 
 use super::{
-    Array, Job, Worker, feed_forward::panel_rows, multiply, normalize, runs, scratch::SCREEN_BATCH,
+    Array, Pass, Worker, feed_forward::panel_rows, multiply, normalize, runs, scratch::SCREEN_BATCH,
 };
 use crate::{
     MAX_ROWS,
@@ -55,7 +55,7 @@ pub(super) fn join_planes(kernels: Kernels, products: &mut [f32], stride: usize)
     first
 }
 
-impl Job<'_> {
+impl Pass<'_> {
     /// Applies the repeat penalty of `row`, if it has one.
     pub(super) fn penalty_for(&self, row: Row) -> impl Fn(u32, f32) -> f32 {
         let sequence = self.sequences.get(row.sequence);
@@ -83,7 +83,7 @@ impl Worker<'_, '_> {
             .unwrap_or_default();
         self.need(Array::Residual);
 
-        let (model, job, s) = (self.model, self.job, &mut *self.s);
+        let (model, pass, s) = (self.model, self.pass, &mut *self.s);
         let (width, norm) = (model.spec.width, self.own.vector(model.final_norm));
         for (row, x) in
             s.rows.iter().zip(s.arrays[Array::Residual].chunks_exact(s.strides.residual))
@@ -92,7 +92,9 @@ impl Worker<'_, '_> {
             normalize(model, norm, &x[..width], hidden);
             self.kernels.scale(hidden, 1.0 / model.spec.logit_divisor);
             s.results.all_finite &= self.kernels.dot(hidden, hidden).is_finite();
-            if let Want::Best { count, .. } = job.sequences.get(row.sequence).request.want {
+            if let Want::Best { count, .. } | Want::NextLogProb { alternatives: count } =
+                pass.sequences.get(row.sequence).request.want
+            {
                 s.results.best[row.output_index()].reset(count);
             }
         }
@@ -101,8 +103,8 @@ impl Worker<'_, '_> {
             return;
         }
 
-        let way = |row: &Row| match job.sequences.get(row.sequence).request.want {
-            Want::Best { count, .. } if count <= job.screened_up_to => Way::Screened,
+        let way = |row: &Row| match pass.sequences.get(row.sequence).request.want {
+            Want::Best { count, .. } if count <= pass.screened_up_to => Way::Screened,
             Want::Best { .. } if matches!(model.head_layout(), Layout::Blocks(_)) => Way::Refined,
             Want::Hidden => Way::None,
             _ => Way::Whole,
@@ -143,7 +145,7 @@ impl Worker<'_, '_> {
     /// Ranks through a block-quantized head, multiplying the second plane only for the tiles that
     /// the first leaves a chance.
     fn refined_head(&mut self, rows: Range<usize>) {
-        let (model, job, kernels, s) = (self.model, self.job, self.kernels, &mut *self.s);
+        let (model, pass, kernels, s) = (self.model, self.pass, self.kernels, &mut *self.s);
         let ((_, words), width) = (planes(model), model.spec.width);
         let (firsts, seconds) =
             (&mut s.encoded[..rows.len() * words], &mut s.gathered[..rows.len() * words]);
@@ -172,10 +174,9 @@ impl Worker<'_, '_> {
                 for (index, (row, logits)) in
                     s.rows[rows.clone()].iter().zip(s.panel.chunks_exact_mut(stride)).enumerate()
                 {
-                    let Want::Best { vocab, .. } = job.sequences.get(row.sequence).request.want
-                    else {
-                        continue;
-                    };
+                    let sequence = pass.sequences.get(row.sequence);
+                    let Want::Best { vocab, .. } = sequence.request.want else { continue };
+                    sequence.mask(tokens.start, logits);
                     let (best, len) = (
                         &mut s.results.best[row.output_index()],
                         vocab.saturating_sub(tokens.start).min(tokens.len()),
@@ -187,7 +188,7 @@ impl Worker<'_, '_> {
                     );
                     while let Some(found) = kernels.first_reaching(
                         &logits[at..len],
-                        (best.threshold().next_down() - margin).next_down(),
+                        (best.threshold().next_down() - margin).next_down().max(f32::MIN),
                     ) {
                         let start = (at + found) / TILE_ROWS * TILE_ROWS;
                         at = len.min(start + TILE_ROWS);
@@ -203,7 +204,7 @@ impl Worker<'_, '_> {
                             kernels,
                             tokens.start + start,
                             &logits[start..at],
-                            job.penalty_for(*row),
+                            pass.penalty_for(*row),
                         );
                     }
                 }
@@ -213,7 +214,7 @@ impl Worker<'_, '_> {
 
     fn whole_head(&mut self, rows: Range<usize>) {
         let words = self.encode_hidden(rows.clone());
-        let (model, job, kernels, s) = (self.model, self.job, self.kernels, &mut *self.s);
+        let (model, pass, kernels, s) = (self.model, self.pass, self.kernels, &mut *self.s);
         let (planes, vocab) = (planes(model).0, model.spec.vocab);
         let step = panel_rows(planes, rows.len()) / HEAD_PANEL * HEAD_PANEL;
         for part in model.head[self.shards.clone()].iter().map(|shard| shard.part(0)) {
@@ -229,21 +230,30 @@ impl Worker<'_, '_> {
                 for (row, products) in
                     s.rows[rows.clone()].iter().zip(s.panel.chunks_exact_mut(planes * stride))
                 {
-                    let logits = &join_planes(kernels, products, stride)[..tokens.len()];
+                    let logits = &mut join_planes(kernels, products, stride)[..tokens.len()];
                     let (sequence, output, results) =
-                        (job.sequences.get(row.sequence), row.output_index(), &mut s.results);
+                        (pass.sequences.get(row.sequence), row.output_index(), &mut s.results);
                     match sequence.request.want {
                         Want::Best { vocab, .. } => {
+                            sequence.mask(tokens.start, logits);
                             let real =
                                 &logits[..vocab.saturating_sub(tokens.start).min(logits.len())];
                             results.best[output].offer_all(
                                 kernels,
                                 tokens.start,
                                 real,
-                                job.penalty_for(*row),
+                                pass.penalty_for(*row),
                             );
                         }
-                        Want::NextLogProb => {
+                        Want::NextLogProb { alternatives } => {
+                            if alternatives > 0 {
+                                results.best[output].offer_all(
+                                    kernels,
+                                    tokens.start,
+                                    logits,
+                                    |_, logit| logit,
+                                );
+                            }
                             let sums = &mut results.exp_sums
                                 [output * vocab.div_ceil(HEAD_PANEL) + tokens.start / HEAD_PANEL..];
                             sums.iter_mut()

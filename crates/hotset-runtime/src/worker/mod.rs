@@ -13,7 +13,7 @@ use std::{borrow::Borrow, ops::Range};
 
 use hotset_format::{NormKind, Step};
 use hotset_kernels::{Kernels, Layout, Output};
-pub(crate) use scratch::Scratch;
+pub(crate) use scratch::{Results, Scratch};
 use team::{Array, Team};
 
 use crate::{
@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// What the workers are given for a pass.
-pub(crate) struct Job<'a> {
+pub(crate) struct Pass<'a> {
     pub model: &'a Model,
     pub deal: &'a Deal,
     pub sequences: &'a dyn Sequences,
@@ -46,7 +46,7 @@ impl<T: Borrow<Sequence> + Sync> Sequences for &[T] {
 }
 
 struct Worker<'a, 'job> {
-    job: &'a Job<'a>,
+    pass: &'a Pass<'a>,
     model: &'a Model,
     kernels: Kernels,
     team: Team<'a, 'job>,
@@ -57,16 +57,16 @@ struct Worker<'a, 'job> {
     s: &'a mut Scratch,
 }
 
-pub(crate) fn run(job: &Job<'_>, seat: &mut Seat<'_>, scratch: &mut Scratch) {
-    let (model, mut stopwatch) = (job.model, std::mem::take(&mut scratch.stopwatch));
+pub(crate) fn run(pass: &Pass<'_>, seat: &mut Seat<'_>, scratch: &mut Scratch) {
+    let (model, mut stopwatch) = (pass.model, std::mem::take(&mut scratch.stopwatch));
     scratch.rows.clear();
-    scratch.rows.extend(job.deal.rows_of(seat.index()));
+    scratch.rows.extend(pass.deal.rows_of(seat.index()));
     let own = &model.shards[seat.index()];
     let team = Team::new(seat, &mut stopwatch, model.kernels);
     let (place, team_size) = team.place();
     let each = model.shards.len() / team_size;
     let shards = place * each..(place + 1) * each;
-    Worker { job, model, kernels: model.kernels, team, shards, own, s: scratch }.forward();
+    Worker { pass, model, kernels: model.kernels, team, shards, own, s: scratch }.forward();
     scratch.stopwatch = stopwatch;
 }
 

@@ -85,7 +85,7 @@ impl Worker<'_, '_> {
 
     /// How many logits `row` wants, and of how many tokens.
     fn wanted(&self, row: usize) -> (usize, usize) {
-        match self.job.sequences.get(self.s.rows[row].sequence).request.want {
+        match self.pass.sequences.get(self.s.rows[row].sequence).request.want {
             Want::Best { count, vocab, .. } => (count, vocab),
             _ => unreachable!("only these are screened"),
         }
@@ -129,7 +129,11 @@ impl Worker<'_, '_> {
             for (index, row) in s.rows[rows.clone()].iter().enumerate() {
                 let (tokens, offset) =
                     (band.start..band.end.min(wanted[index].1).max(band.start), offsets[index]);
-                let penalty = self.job.penalty_for(*row);
+                self.pass
+                    .sequences
+                    .get(row.sequence)
+                    .mask(band.start, &mut s.bounds[index * stride..][tokens.clone()]);
+                let penalty = self.pass.penalty_for(*row);
                 let lowered = |token, bound: f32| penalty(token, bound + offset) - offset;
                 s.seeds[index].offer_all(
                     kernels,
@@ -150,7 +154,7 @@ impl Worker<'_, '_> {
         let (row, (planes, words)) = (s.rows[row], planes(model));
         let (format, cols) = ((model.plan.head.dtype, model.head_layout()), model.spec.width);
         let (inputs, penalty) =
-            (&s.encoded[index * planes * words..][..planes * words], self.job.penalty_for(row));
+            (&s.encoded[index * planes * words..][..planes * words], self.pass.penalty_for(row));
         s.chosen.iter().take(TILE_ROWS).for_each(|&token| prefetch(screen.exact_row(token)));
         for tokens in s.chosen.chunks(TILE_ROWS) {
             for (lane, &token) in tokens.iter().enumerate() {

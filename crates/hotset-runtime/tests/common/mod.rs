@@ -6,7 +6,7 @@ use std::sync::Arc;
 use hotset_format::{Checkpoint, DType, Precision};
 use hotset_kernels::Kernels;
 use hotset_plan::{Options, Plan};
-use hotset_runtime::{Engine, Generation, Settings};
+use hotset_runtime::{Engine, Hooks, Job, Sequence, Settings, Task};
 use hotset_topology::Machine;
 
 /// Widths that are no multiple of a block or a tile, and head counts that divide badly.
@@ -55,29 +55,47 @@ pub fn tokens(count: usize, seed: usize) -> Vec<u32> {
 
 /// The logits after each token, with the tokens fed `chunk` at a time.
 pub fn logits(engine: &mut Engine, tokens: &[u32], chunk: usize) -> Vec<Vec<f32>> {
-    let (mut sequence, mut rows) = (engine.sequence().unwrap(), Vec::new());
+    let (mut sequence, mut rows, vocab) =
+        (engine.sequence().unwrap(), Vec::new(), engine.spec().vocab);
     for chunk in tokens.chunks(chunk) {
         sequence.push(chunk).unwrap();
-        engine.logits(&mut sequence, rows.len(), |row| rows.push(row.to_vec())).unwrap();
+        let (fed, output) =
+            engine.complete(sequence, Task::Logits(rows.len()..usize::MAX)).unwrap();
+        rows.extend(output.logits.chunks(vocab).map(<[f32]>::to_vec));
+        sequence = fed;
     }
     rows
 }
 
-pub fn start(engine: &Engine, prompt: &[u32], settings: Settings) -> Generation {
-    let mut sequence = engine.sequence().unwrap();
-    sequence.push(prompt).unwrap();
-    Generation::new(engine, sequence, settings).unwrap()
+/// The logits after `tokens`, with whatever `sequence` already has of them.
+pub fn last_logits(
+    engine: &mut Engine,
+    mut sequence: Sequence,
+    tokens: &[u32],
+) -> (Sequence, Vec<f32>) {
+    sequence.assign(tokens).unwrap();
+    let (sequence, output) =
+        engine.complete(sequence, Task::Logits(tokens.len() - 1..tokens.len())).unwrap();
+    (sequence, output.logits)
 }
 
-pub fn finish(engine: &mut Engine, generations: &mut [Generation]) -> Vec<Vec<u32>> {
-    let mut outputs = vec![Vec::new(); generations.len()];
-    while generations.iter().any(|generation| generation.finish().is_none()) {
-        engine.advance(generations).unwrap();
-        for (generation, output) in generations.iter_mut().zip(&mut outputs) {
-            output.extend(std::iter::from_fn(|| generation.take_token()));
-        }
+pub fn job(engine: &Engine, tokens: &[u32], task: Task) -> Job {
+    let mut sequence = engine.sequence().unwrap();
+    sequence.push(tokens).unwrap();
+    Job::new(engine, sequence, task).unwrap()
+}
+
+pub fn start(engine: &Engine, prompt: &[u32], settings: Settings) -> Job {
+    job(engine, prompt, Task::Generate(settings, Hooks::default()))
+}
+
+/// The new tokens of each job.
+pub fn finish(engine: &mut Engine, jobs: &mut [Job]) -> Vec<Vec<u32>> {
+    while jobs.iter().any(|job| job.end.is_none()) {
+        engine.advance(jobs);
     }
-    outputs
+    assert!(jobs.iter().all(|job| matches!(job.end, Some(Ok(_)))));
+    jobs.iter().map(|job| job.output.tokens.clone()).collect()
 }
 
 pub fn generate(engine: &mut Engine, prompt: &[u32], settings: Settings) -> Vec<u32> {

@@ -7,6 +7,8 @@ use perf_event::{
 };
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 
+use crate::CpuList;
+
 /// The CPUs that the calling thread may run on.
 pub fn allowed_cpus() -> Option<Vec<usize>> {
     let mask = sched_getaffinity(None).ok()?;
@@ -72,4 +74,18 @@ impl DramCounter {
     pub fn bytes(&mut self) -> Option<u64> {
         self.0.read().ok().map(|lines| lines * 64)
     }
+}
+
+/// The size of the cache of `level` that `cpu` reads data through, and the CPUs that share it.
+pub(crate) fn cache_of(cpu: usize, level: u8) -> Option<(u64, CpuList)> {
+    let describe = |index: usize| {
+        let read = |name: &str| {
+            let path = format!("/sys/devices/system/cpu/cpu{cpu}/cache/index{index}/{name}");
+            std::fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
+        };
+        (read("level")?.parse() == Ok(level) && read("type")? != "Instruction").then_some(())?;
+        let kibibytes: u64 = read("size")?.strip_suffix('K')?.parse().ok()?;
+        Some((kibibytes << 10, read("shared_cpu_list")?.parse().ok()?))
+    };
+    (0..6).find_map(describe)
 }

@@ -8,9 +8,11 @@ use memmap2::{MmapMut, MmapOptions};
 #[cfg_attr(not(target_os = "linux"), path = "other.rs")]
 mod system;
 
+pub(crate) use system::cache_of;
 pub use system::{DramCounter, allowed_cpus, current_cpu, move_to, open_uncached, pin_to};
 
-const HUGE_PAGE: usize = 2 << 20;
+/// Bytes in the pages that [`Region::dense`] asks for.
+pub const HUGE_PAGE: usize = 2 << 20;
 
 /// Zeroed memory that costs nothing until it is touched, and then lies near the toucher.
 #[derive(Debug)]

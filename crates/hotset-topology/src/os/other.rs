@@ -21,6 +21,10 @@ pub fn open_uncached(_path: &std::path::Path) -> std::io::Result<std::fs::File> 
     Err(std::io::ErrorKind::Unsupported.into())
 }
 
+pub(crate) fn cache_of(_cpu: usize, _level: u8) -> Option<(u64, crate::CpuList)> {
+    None
+}
+
 pub(super) fn advise_huge_pages(_map: &memmap2::MmapMut) {}
 
 /// A hardware count of the bytes that the calling thread has fetched from DRAM.

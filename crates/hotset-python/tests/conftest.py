@@ -1,0 +1,7 @@
+import hotset
+import pytest
+
+
+@pytest.fixture(scope="session")
+def model():
+    return hotset.Model("EleutherAI/pythia-14m")
