@@ -39,7 +39,7 @@ class Checker:
         print(f"{'ok  ' if passed else 'FAIL'} {what:<60} {detail}", flush=True)
 
     def run(self, *arguments: object, stdin: str = "") -> subprocess.CompletedProcess[bytes]:
-        command = [self.hotset, *map(str, arguments)]
+        command = [str(self.hotset), *map(str, arguments)]
         return subprocess.run(command, input=stdin.encode(), capture_output=True, check=False)
 
     def logits(self, model: Path, ids: list[int], options: list[str]) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """A data set through a local Ray with two workers."""
 
 import math
+import os
 
 import pytest
 import ray
@@ -12,6 +13,7 @@ TEXTS[11], TEXTS[40] = " a" * 3000, None
 
 @pytest.fixture(scope="module")
 def dataset():
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     ray.init(address="local", num_cpus=3, include_dashboard=False, _node_ip_address="127.0.0.1")
     rows = [{"row": row, "text": text} for row, text in enumerate(TEXTS)]
     yield ray.data.from_items(rows, override_num_blocks=6)

@@ -73,9 +73,9 @@ fn a_job_that_outgrows_the_memory_makes_way_and_ends_as_it_would_have() {
             [0, 1, 2].map(|seed| scheduler.submit(tokens(100, seed), generating(200, 0)).unwrap());
         tickets.map(|ticket| (outcome(ticket).tokens, scheduler.load().waiting))
     };
-    let (short, ample) = (run(6 << 20), run(usize::MAX));
+    let (short, ample) = (run(5 << 20), run(usize::MAX));
     assert!(short.iter().zip(&ample).all(|(short, ample)| short.0 == ample.0));
-    assert!(short[0].1 > 0 && ample[0].1 == 0);
+    assert_eq!((short[0].1, ample[0].1), (1, 0));
 }
 
 #[test]

@@ -93,7 +93,9 @@ def test_a_response_format(client):
 
 
 def test_an_echo_lists_the_prompt_and_every_chosen_token(client):
-    ended = f"<|im_start|>user\n{QUESTION[0]['content']}<|im_end|>\n<|im_start|>assistant\n{ANSWER}"
+    system = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
+    turns = [f"system\n{system}", f"user\n{QUESTION[0]['content']}", f"assistant\n{ANSWER}"]
+    ended = "<|im_end|>\n".join(f"<|im_start|>{turn}" for turn in turns)
     options = {"model": MODEL, "echo": True, "logprobs": 1}
     plain, stopped = client.completions.create(
         prompt=["One, two, three,", ended], max_tokens=1, **options

@@ -55,7 +55,11 @@ impl TokenizerEnv for Vocabulary {
 }
 
 fn failure(cause: impl ToString) -> Error {
-    Error::Grammar(cause.to_string().trim_end_matches("<non-verbose/>").trim().to_owned())
+    // Other lines draw the grammar that llguidance made of the user's.
+    let cause = cause.to_string();
+    let (first, rest) = cause.split_once('\n').unwrap_or((&cause, ""));
+    let reason = rest.lines().find_map(|line| line.strip_prefix("error:"));
+    Error::Grammar(format!("{first}{}", reason.unwrap_or_default()))
 }
 
 impl Grammars {

@@ -78,7 +78,7 @@ class Model:
         return self._engine.decode(_arguments.ids(tokens))
 
     @overload
-    def generate(
+    def generate(  # type: ignore[overload-overlap]
         self, prompt: str | Messages, max_tokens: int | None = ..., **sampling: Unpack[Sampling]
     ) -> str: ...
     @overload
