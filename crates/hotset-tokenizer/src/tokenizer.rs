@@ -14,8 +14,8 @@ use crate::{
     gguf, json,
 };
 
-/// A program that encodes more texts than this gets an encoder for the whole vocabulary.
-const ONE_OFF_TEXTS: usize = 4;
+/// Encoders for this many single texts take about as long to build as one for any text.
+const ONE_OFF_TEXTS: usize = 16;
 
 /// Turns text into token ids and back. Clones share their tables.
 #[derive(Clone)]

@@ -55,7 +55,7 @@ fn a_character_outside_the_vocabulary_becomes_bytes_that_decode_back() {
         [vec![0], ids(&["▁one"]), bytes("🦀".as_bytes())].concat()
     );
     // Past the first few, texts go through the encoder for the whole vocabulary.
-    for text in ["one🦀", " two  spaces ", "", "\n", "né\u{301}", "one🦀", " one"] {
+    for text in ["one🦀", " two  spaces ", "", "\n", "né\u{301}", " one"].repeat(4) {
         assert_eq!(tokenizer.decode(&tokenizer.encode(text, true).unwrap()), text);
     }
 }

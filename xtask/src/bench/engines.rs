@@ -9,7 +9,7 @@ use std::{
     time::Instant,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use super::cases::Work;
@@ -202,7 +202,7 @@ impl Peer {
             Work::Start => {
                 let name = if self.repacks { "llama-cli" } else { "llama-completion" };
                 let arguments =
-                    "-n 2 -c 512 --temp 0 --ignore-eos --no-warmup --no-display-prompt -p";
+                    "-n 1 -c 512 --temp 0 --ignore-eos --no-warmup --no-display-prompt -p";
                 starts_per_second(tool(name, arguments).arg(START_PROMPT))
             }
         }
@@ -211,16 +211,18 @@ impl Peer {
 
 /// The inverse of the time from starting `command` to its first byte of output.
 fn starts_per_second(command: &mut Command) -> Result<f64> {
-    let start = Instant::now();
-    let mut child =
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
-    let first = child.stdout.as_mut().context("no pipe")?.read_exact(&mut [0]);
-    let seconds = start.elapsed().as_secs_f64();
-    ensure!(
-        child.wait_with_output()?.status.success() && first.is_ok(),
-        "{command:?} gave no token"
-    );
-    Ok(1.0 / seconds)
+    // llama.cpp often exits before its logger has printed the token.
+    for _ in 0..20 {
+        let start = Instant::now();
+        let mut child =
+            command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+        let first = child.stdout.as_mut().context("no pipe")?.read_exact(&mut [0]);
+        let seconds = start.elapsed().as_secs_f64();
+        if child.wait_with_output()?.status.success() && first.is_ok() {
+            return Ok(1.0 / seconds);
+        }
+    }
+    bail!("{command:?} gave no token")
 }
 
 fn json(mut command: Command) -> Result<Value> {

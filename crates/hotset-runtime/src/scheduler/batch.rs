@@ -167,10 +167,11 @@ impl Batch {
     }
 
     fn has_room(&self, engine: &Engine, arrival: &Arrival) -> bool {
-        const PROMPTS_AT_ONCE: usize = 4;
+        // Someone waits for a generation's first token, but scores only need the passes to be full.
+        let at_once = if matches!(arrival.task, Task::Generate(..)) { 4 } else { 1 };
         let prompts = self.jobs.iter().map(Job::rows_wanted).filter(|rows| *rows > 1);
         let passes_are_full =
-            prompts.clone().count() >= PROMPTS_AT_ONCE && prompts.sum::<usize>() >= MAX_ROWS;
+            prompts.clone().count() >= at_once && prompts.sum::<usize>() >= MAX_ROWS;
         let needed = match &arrival.tokens {
             Tokens::Bare(tokens) => engine.kv_bytes(tokens.len()),
             Tokens::Lent(sequence) => sequence.cache_bytes(),
