@@ -86,6 +86,7 @@ impl Engine {
             plan.total(|w| w.kv_bytes) as f64 * (work.depth as f64 + work.tokens as f64 / 2.0);
         let unread = plan.total(|w| w.weight_bytes - w.token_bytes) as f64;
         let mut timings = Timings::default();
+        self.reads_stored_head = false;
 
         let sequences = (0..work.batch).map(|_| self.sequence()).collect::<Result<_>>()?;
         let mut bench = Bench { engine: self, work, sequences, steps: Vec::new() };

@@ -30,6 +30,9 @@ pub struct Engine {
     screened_up_to: usize,
     /// What the screen has lately cost beyond the whole head, in readings of that.
     screen_debt: f64,
+    /// Whether the next token is chosen straight from the file's head, as the first is: that takes
+    /// a fraction of the time that finding memory for a screen or a packed head does.
+    pub(crate) reads_stored_head: bool,
 }
 
 impl Engine {
@@ -39,6 +42,7 @@ impl Engine {
         let mut engine = Self {
             screened_up_to: plan.screen.map_or(0, |_| MAX_BEST),
             screen_debt: 0.0,
+            reads_stored_head: checkpoint.tensor(&plan.head.weight).dtype() == plan.head.dtype,
             shape: Shape::new(checkpoint.spec(), plan.context),
             model: Model::new(checkpoint, plan, kernels)?,
             pool: Pool::shared(&cpus)?,
@@ -138,16 +142,24 @@ impl Engine {
         sequences: &mut [F],
     ) -> Result<()> {
         let (mut end, mut screened, mut most_wanted) = (0, 0, 0);
+        let wants = sequences
+            .iter()
+            .map(|sequence| sequence.borrow().request)
+            .filter(|request| request.outputs > 0);
+        let from_file = wants.clone().next().is_some()
+            && std::mem::take(&mut self.reads_stored_head)
+            && wants.clone().all(|request| matches!(request.want, Want::Best { .. }));
+        let screened_up_to = if from_file { 0 } else { self.screened_up_to };
         for sequence in sequences.iter().map(F::borrow) {
             let request = sequence.request;
             if sequence.shape != self.shape {
                 return Err(Error::Invalid("the sequence belongs to another model".into()));
             }
-            if request.outputs > 0 {
+            if request.outputs > 0 && !from_file {
                 self.prepare_for(request.want)?;
             }
             if let Want::Best { count, .. } = request.want
-                && count <= self.screened_up_to
+                && count <= screened_up_to
             {
                 (screened, most_wanted) = (screened + request.outputs, count.max(most_wanted));
             }
@@ -156,12 +168,8 @@ impl Engine {
         self.model.ropes.iter_mut().for_each(|rope| rope.extend_to(end));
         self.deal.deal(self.scratch.len(), sequences.iter().map(F::borrow));
 
-        let pass = Pass {
-            model: &self.model,
-            deal: &self.deal,
-            sequences: &&*sequences,
-            screened_up_to: self.screened_up_to,
-        };
+        let pass =
+            Pass { model: &self.model, deal: &self.deal, sequences: &&*sequences, screened_up_to };
         self.pool.lock().run(&mut self.scratch, self.deal.team_size, move |seat, scratch| {
             worker::run(&pass, seat, scratch)
         });

@@ -232,7 +232,9 @@ impl Engine {
         // Rows for guesses are cheap only while the weights are read for a single sequence.
         if let [Job { sequence, work: Work::Generate(generator), end: end @ None, .. }] = jobs {
             *end = generator.guess(sequence).err().map(Err);
-            start = generator.speculator.is_on().then(Instant::now);
+            // A pass that still has the head to prepare says nothing about later ones.
+            let is_prepared = self.model.screen.is_some() || !self.model.head.is_empty();
+            start = (is_prepared && generator.speculator.is_on()).then(Instant::now);
         }
         if divide_rows(jobs) == 0 {
             return;

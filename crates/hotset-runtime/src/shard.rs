@@ -180,28 +180,37 @@ impl Packer {
         const BAND: usize = 4 * TILE_ROWS;
         /// Bounds how much of a large tensor is in memory twice.
         const RELEASE_EVERY: usize = 128 * BAND;
-        let (layout, cols) = (layout_of(dtype), tensor.cols());
-        let (tile_bytes, mut longest) = (layout.tile_bytes(cols), 0.0);
+        let (tile_bytes, mut longest) = (layout_of(dtype).tile_bytes(tensor.cols()), 0.0);
         for (index, tiles) in tiles.chunks_mut(BAND / TILE_ROWS * tile_bytes).enumerate() {
             let end = tensor.rows().min((index + 1) * BAND);
-            let band = tensor.slice(index * BAND..end).to_dtype(dtype);
-            for row in 0..band.rows() {
-                let tile = &mut tiles[row / TILE_ROWS * tile_bytes..][..tile_bytes];
-                self.pack_row((dtype, layout), cols, band.row(row), tile, row % TILE_ROWS);
+            self.pack_rows(&tensor.slice(index * BAND..end).to_dtype(dtype), tiles, |row| {
                 if measure {
                     // A NaN must not be lost.
-                    longest = std::cmp::max_by(
-                        longest,
-                        dtype.length_bound(&self.0).abs(),
-                        f32::total_cmp,
-                    );
+                    longest =
+                        std::cmp::max_by(longest, dtype.length_bound(row).abs(), f32::total_cmp);
                 }
-            }
+            });
             if end.is_multiple_of(RELEASE_EVERY) || end == tensor.rows() {
                 tensor.slice((end - 1) / RELEASE_EVERY * RELEASE_EVERY..end).release();
             }
         }
         longest
+    }
+
+    /// Packs `rows` in their own type, and shows each to `inspect` if it has blocks.
+    pub fn pack_rows(
+        &mut self,
+        rows: &Tensor,
+        tiles: &mut [u8],
+        mut inspect: impl FnMut(&Unpacked),
+    ) {
+        let (format, cols) = ((rows.dtype(), layout_of(rows.dtype())), rows.cols());
+        let tile_bytes = format.1.tile_bytes(cols);
+        for row in 0..rows.rows() {
+            let tile = &mut tiles[row / TILE_ROWS * tile_bytes..][..tile_bytes];
+            self.pack_row(format, cols, rows.row(row), tile, row % TILE_ROWS);
+            inspect(&self.0);
+        }
     }
 
     #[inline]

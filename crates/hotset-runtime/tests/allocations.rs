@@ -50,8 +50,8 @@ fn decoding_allocates_nothing_and_keeps_the_affinity_mask() {
         let sampling = Sampling { temperature: 0.8, top_k, top_p: 0.9, ..Sampling::default() };
         let task = Task::Generate(Settings { sampling, ..Settings::default() }, Hooks::default());
         let mut ticket = scheduler.submit(tokens(5, 0), task).unwrap();
-        // The first token builds the screen or packs the head.
-        ticket.wait(Until::Token, None);
+        // The first tokens build the screen or pack the head.
+        (0..2).for_each(|_| _ = ticket.wait(Until::Token, None));
         let before = ALLOCATIONS.load(Ordering::Relaxed);
         while ticket.output.tokens.len() < 300 {
             assert!(ticket.wait(Until::Token, None) && ticket.end.is_none());

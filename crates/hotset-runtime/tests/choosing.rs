@@ -81,7 +81,8 @@ proptest! {
             let (prompt, real) = (&tokens[..=position], vocab - 9);
             let expected = ranked(&row[..real], prompt, penalty);
             let greedy = Sampling { repeat_penalty: penalty, ..Sampling::default() };
-            assert_eq!(next_token(engine, prompt, greedy, Some(real)), expected[0].0);
+            // The first token may come straight from the stored head.
+            (0..2).for_each(|_| assert_eq!(next_token(engine, prompt, greedy, Some(real)), expected[0].0));
             // So hot that all of the top k are equally likely, and a draw picks a rank.
             let hot = Sampling { temperature: f32::MAX, top_k, seed, ..greedy };
             let flat = &mut engine_on(&checkpoint, &hotset_plan::Options { full_head: true, ..options(dtype, 1) }, kernels);

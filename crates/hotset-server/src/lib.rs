@@ -113,8 +113,8 @@ impl Server {
         const LAST_WRITES: Duration = Duration::from_secs(5);
         let Self { listener, config } = self;
         model.tokenizer()?.prepare().map_err(hotset::Error::from)?;
-        // The first token packs the head.
-        model.generate(vec![0]).max_tokens(1).complete()?;
+        // The first tokens prepare the head.
+        model.generate(vec![0]).max_tokens(2).ignore_eos(true).complete()?;
         let (places, queue) = (config.max_queue, Arc::new(Semaphore::new(config.max_queue.into())));
         let app =
             App { model, config, queue: queue.clone(), metrics: Metrics::new(), started: now() };

@@ -28,7 +28,7 @@ pub struct Args {
     /// Only the rows whose work and model contain all of these words; may be repeated
     #[arg(long, value_name = "WORDS")]
     only: Vec<String>,
-    /// Rounds in which the engines take turns [default: 5, or 3 with --quick]
+    /// Rounds in which the engines take turns [default: 5, or 3 with --quick]; at most 3 from 250 MB on
     #[arg(long)]
     rounds: Option<usize>,
     /// Run every engine on these CPUs, through taskset
@@ -83,8 +83,7 @@ pub fn run(args: &Args) -> Result<()> {
         }
     }
     let isa = conditions.isa.map_or(machine["isa"].clone(), Into::into);
-    let setting =
-        format!("{}, {threads} threads, {isa}, {rounds} rounds", machine["cpu"]).replace('"', "");
+    let setting = format!("{}, {threads} threads, {isa}", machine["cpu"]).replace('"', "");
     report::write(&setting, &rows, args.output.as_deref().unwrap_or(&built("bench")))
 }
 
@@ -98,6 +97,7 @@ fn measure(
     // A small model's run is over in milliseconds, so it is repeated within each turn.
     let file_bytes = file.metadata()?.len();
     let repeats = if file_bytes < 50_000_000 { 3 } else { 1 };
+    let rounds = if file_bytes < 250_000_000 { rounds } else { rounds.min(3) };
     let mut series = Vec::new();
     for peer in peers {
         let tried = peer

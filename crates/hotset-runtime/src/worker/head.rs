@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use hotset_kernels::{Kernels, Layout, Output, TILE_ROWS};
+use hotset_kernels::{Kernels, Layout, Output, TILE_ROWS, Tiles};
 use hotset_plan::HEAD_PANEL;
 
 use super::{
@@ -105,7 +105,11 @@ impl Worker<'_, '_> {
 
         let way = |row: &Row| match pass.sequences.get(row.sequence).request.want {
             Want::Best { count, .. } if count <= pass.screened_up_to => Way::Screened,
-            Want::Best { .. } if matches!(model.head_layout(), Layout::Blocks(_)) => Way::Refined,
+            Want::Best { .. }
+                if matches!(model.head_layout(), Layout::Blocks(_)) && !model.head.is_empty() =>
+            {
+                Way::Refined
+            }
             Want::Hidden => Way::None,
             _ => Way::Whole,
         };
@@ -212,21 +216,30 @@ impl Worker<'_, '_> {
         }
     }
 
+    /// Where the head is not packed, it goes through the cache a panel at a time.
     fn whole_head(&mut self, rows: Range<usize>) {
         let words = self.encode_hidden(rows.clone());
         let (model, pass, kernels, s) = (self.model, self.pass, self.kernels, &mut *self.s);
         let (planes, vocab) = (planes(model).0, model.spec.vocab);
-        let step = panel_rows(planes, rows.len()) / HEAD_PANEL * HEAD_PANEL;
-        for part in model.head[self.shards.clone()].iter().map(|shard| shard.part(0)) {
-            for tokens in runs(part.rows(), step) {
+        let (head, layout, cols) = (&model.plan.head, model.head_layout(), model.spec.width);
+        for shard in self.shards.clone() {
+            let packed = model.head.get(shard).map(|head| head.part(0));
+            let step =
+                packed.map_or(1, |_| panel_rows(planes, rows.len()) / HEAD_PANEL) * HEAD_PANEL;
+            for tokens in runs(head.rows(shard..shard + 1), step) {
                 let stride = tokens.len().next_multiple_of(HEAD_PANEL);
-                multiply(
-                    kernels,
-                    part,
-                    tokens.clone(),
-                    &s.encoded[..words],
-                    Output::new(&mut s.panel, stride),
-                );
+                let (inputs, out) = (&s.encoded[..words], Output::new(&mut s.panel, stride));
+                if let Some(part) = packed {
+                    multiply(kernels, part, tokens.clone(), inputs, out);
+                } else {
+                    let tiles = &mut s.tiles[..layout.matrix_bytes(tokens.len(), cols)];
+                    s.packer.pack_rows(
+                        &model.checkpoint.tensor(&head.weight).slice(tokens.clone()),
+                        tiles,
+                        |_| (),
+                    );
+                    kernels.matmul(Tiles::new(layout, cols, tiles).with_lookahead(0), inputs, out);
+                }
                 for (row, products) in
                     s.rows[rows.clone()].iter().zip(s.panel.chunks_exact_mut(planes * stride))
                 {

@@ -52,7 +52,8 @@ pub(crate) struct Scratch {
     /// A screen's upper bounds on the logits.
     pub(super) bounds: Buffer<f32>,
     pub(super) seeds: [Ranking; SCREEN_BATCH],
-    pub(super) tile: Buffer<u8>,
+    /// Up to a panel of the head, packed for one use.
+    pub(super) tiles: Buffer<u8>,
     pub results: Results,
     pub stopwatch: Stopwatch,
 }
@@ -114,7 +115,7 @@ impl Scratch {
             packer: Packer(Unpacked::with_capacity(widest)),
             bounds: Buffer::new(SCREEN_BATCH * vocab)?,
             seeds: std::array::from_fn(|_| Ranking::new()),
-            tile: Buffer::new(model.head_layout().tile_bytes(spec.width))?,
+            tiles: Buffer::new(model.head_layout().matrix_bytes(HEAD_PANEL, spec.width))?,
             results: Results {
                 best: (0..MAX_ROWS).map(|_| Ranking::new()).collect(),
                 logits: Buffer::new(MAX_ROWS * spec.vocab)?,

@@ -155,13 +155,14 @@ impl Worker<'_, '_> {
         let (format, cols) = ((model.plan.head.dtype, model.head_layout()), model.spec.width);
         let (inputs, penalty) =
             (&s.encoded[index * planes * words..][..planes * words], self.pass.penalty_for(row));
+        let tile = &mut s.tiles[..format.1.tile_bytes(cols)];
         s.chosen.iter().take(TILE_ROWS).for_each(|&token| prefetch(screen.exact_row(token)));
         for tokens in s.chosen.chunks(TILE_ROWS) {
             for (lane, &token) in tokens.iter().enumerate() {
-                s.packer.pack_row(format, cols, screen.exact_row(token), &mut s.tile, lane);
+                s.packer.pack_row(format, cols, screen.exact_row(token), tile, lane);
             }
             let mut products = [0.0; 2 * TILE_ROWS];
-            let tile = Tiles::new(format.1, cols, &s.tile).with_lookahead(0);
+            let tile = Tiles::new(format.1, cols, tile).with_lookahead(0);
             kernels.matmul(tile, inputs, Output::new(&mut products, TILE_ROWS));
             for (&token, &mut logit) in tokens.iter().zip(join_planes(
                 kernels,
