@@ -10,8 +10,9 @@ use crate::{
 };
 
 const PACKAGE: &str = "llama-cpp-python==0.3.38";
-const TOOLS: [&str; 6] = [
+const TOOLS: [&str; 7] = [
     "llama-bench",
+    "llama-imatrix",
     "llama-server",
     "llama-batched-bench",
     "llama-perplexity",

@@ -15,7 +15,7 @@ use shell::{Run, built, cargo, command, in_workspace, release_binary};
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Install what is missing, and generate text from a real model
+    /// Install what is missing, and generate text from the built-in model
     Demo,
     /// Install what is missing, and run every lint and test
     Test,
@@ -31,6 +31,12 @@ enum Task {
     /// Compare token ids and logits with transformers, in a Python environment of its own
     ReferenceCheck {
         /// Passed to xtask/reference/check.py; try --help
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
+    /// Compare calibrated export with llama-quantize
+    Quantization {
+        /// Passed to xtask/reference/quantization.py; try --help
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
@@ -50,33 +56,34 @@ enum Task {
 
 fn main() -> Result<()> {
     match Task::parse() {
-        Task::Demo => {
-            let options = ["--dtype", "q8_0", "-p", "Once upon a time", "-n", "120", "-t", "0.7"];
-            command(release_binary()?)
-                .args(["generate", "SmolLM2-135M-Instruct"])
-                .args(options)
-                .run()
-        }
+        Task::Demo => command(release_binary()?)
+            .args(["generate", "-p", "Once upon a time", "-n", "200", "--ignore-eos"])
+            .run(),
         Task::Test => test(),
         Task::Export { arguments } => {
             command(release_binary()?).arg("export").args(arguments).run()
         }
         Task::Synth(args) => synth::run(&args),
         Task::Tidy => tidy::run(),
-        Task::ReferenceCheck { arguments } => {
-            let (hotset, python) = (release_binary()?, setup::reference_python(&[])?);
-            cargo("build --release --package hotset-cli --example logits").run()?;
-            command(python)
-                .arg(shell::root().join("xtask/reference/check.py"))
-                .arg("--hotset")
-                .arg(hotset)
-                .args(arguments)
-                .run()
+        Task::ReferenceCheck { arguments } => reference_script("check")?.args(arguments).run(),
+        Task::Quantization { arguments } => {
+            let programs = llama_cpp::bench_program(false)?.with_file_name("");
+            reference_script("quantization")?.arg("--llama-cpp").arg(programs).args(arguments).run()
         }
         Task::Bench(args) => bench::run(&args),
         Task::Serving { script, arguments } => serving(&script, &arguments),
         Task::Wheel => setup::install_wheel(&setup::python_tools()?, "release"),
     }
+}
+
+fn reference_script(name: &str) -> Result<std::process::Command> {
+    let (hotset, mut script) = (release_binary()?, command(setup::reference_python(&[])?));
+    cargo("build --release --package hotset-cli --example logits").run()?;
+    script
+        .arg(shell::root().join(format!("xtask/reference/{name}.py")))
+        .arg("--hotset")
+        .arg(hotset);
+    Ok(script)
 }
 
 fn serving(script: &str, arguments: &[String]) -> Result<()> {
@@ -107,14 +114,14 @@ fn test() -> Result<()> {
     cargo("fmt --check --manifest-path fuzz/Cargo.toml").run()?;
     tidy::run()?;
     ["ruff check", "ruff format --check", "mypy"].into_iter().try_for_each(module)?;
-    cargo("clippy --locked --workspace --all-targets -- -D warnings").run()?;
+    cargo("clippy --locked --workspace --all-features --all-targets -- -D warnings").run()?;
     cargo("clippy --locked --package hotset --no-default-features -- -D warnings").run()?;
     cargo(
         "clippy --manifest-path fuzz/Cargo.toml --all-targets --target-dir target -- -D warnings",
     )
     .run()?;
     // The ignored tests are those that need a download.
-    cargo("test --locked --workspace -- --include-ignored")
+    cargo("test --locked --workspace --all-features -- --include-ignored")
         .env("LLAMA_CPP_SOURCE", llama_cpp::source()?)
         .run()?;
     setup::install_wheel(&python, "dev")?;

@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::shell::{Run, cargo, root};
 
 /// Each crate, and the crates of this workspace that it may depend on.
-const DEPENDENCIES: [(&str, &[&str]); 12] = [
+const DEPENDENCIES: [(&str, &[&str]); 14] = [
     ("hotset-topology", &[]),
     ("hotset-format", &[]),
     ("hotset-kernels", &[]),
@@ -16,8 +16,15 @@ const DEPENDENCIES: [(&str, &[&str]); 12] = [
     ("hotset-runtime", &["hotset-format", "hotset-kernels", "hotset-plan", "hotset-topology"]),
     ("hotset-tokenizer", &["hotset-format"]),
     (
+        "hotset-calibrate",
+        &["hotset-format", "hotset-kernels", "hotset-plan", "hotset-runtime", "hotset-topology"],
+    ),
+    ("hotset-train", &["hotset-format", "hotset-tokenizer"]),
+    (
         "hotset",
         &[
+            "hotset-calibrate",
+            "hotset-train",
             "hotset-format",
             "hotset-kernels",
             "hotset-plan",
@@ -34,7 +41,8 @@ const DEPENDENCIES: [(&str, &[&str]); 12] = [
 ];
 
 /// The files that may hold unsafe code. Clippy demands a reason for each block.
-const UNSAFE: [&str; 15] = [
+const UNSAFE: [&str; 16] = [
+    "hotset-cli/src/commands/train.rs",
     "hotset-format/src/storage.rs",
     "hotset-kernels/src/attention.rs",
     "hotset-kernels/src/matmul/blocks.rs",

@@ -8,15 +8,41 @@ use std::{
 
 use anyhow::Result;
 use clap::builder::FalseyValueParser;
-use hotset::{CpuList, DType, Download, Isa, Model, Options};
+use hotset::{CpuList, DType, Download, Isa, Location, Model, Options};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::output::note;
 
+const BUILT_IN: &[u8] = include_bytes!("../built-in.gguf");
+
+#[derive(clap::Args)]
+pub struct Name {
+    /// A GGUF file, a checkpoint folder, a llama2.c file, a Hugging Face id or a short name [default: a built-in model of 2 MB]
+    model: Option<PathBuf>,
+}
+
+impl Name {
+    pub fn location(&self) -> Location {
+        self.model.clone().map_or_else(|| Location::Memory(BUILT_IN.into()), Location::Named)
+    }
+
+    /// A hub id stands whole, but a path is no business of others'.
+    pub fn public(&self) -> String {
+        let end = |path: &PathBuf| {
+            path.file_name()
+                .filter(|_| path.exists())
+                .unwrap_or(path.as_os_str())
+                .to_string_lossy()
+                .into_owned()
+        };
+        self.model.as_ref().map_or("built-in".into(), end)
+    }
+}
+
 #[derive(clap::Args)]
 pub struct ModelArgs {
-    /// A GGUF file, a checkpoint folder, a llama2.c file, a Hugging Face id or a short name
-    pub model: PathBuf,
+    #[command(flatten)]
+    pub name: Name,
     /// The CPUs to run on, like 0-7
     #[arg(long, help_heading = "Placement")]
     cores: Option<CpuList>,
@@ -28,7 +54,7 @@ pub struct ModelArgs {
     ctx: Option<NonZeroUsize>,
     /// Convert the layers to f32, f16, bf16, q8_0 or q4_0 [default: the checkpoint's own]
     #[arg(long, help_heading = "Placement")]
-    dtype: Option<DType>,
+    pub dtype: Option<DType>,
     /// Convert the head and the embedding [default: 16 bits beside a block dtype]
     #[arg(long, value_name = "DTYPE", help_heading = "Placement")]
     head_dtype: Option<DType>,
@@ -61,7 +87,7 @@ impl ModelArgs {
 
     /// Loads the model, and says where it lives.
     pub fn open(&self, options: Options) -> Result<Model> {
-        let model = options.open(&self.model)?;
+        let model = options.open(self.name.location())?;
         note!("{}", model.info().placement);
         Ok(model)
     }

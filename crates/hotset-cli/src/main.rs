@@ -1,5 +1,4 @@
 //! The `hotset` command.
-#![forbid(unsafe_code)]
 
 mod commands;
 mod input;
@@ -9,7 +8,7 @@ mod output;
 use std::{io, process::ExitCode};
 
 use clap::{Parser, Subcommand};
-use commands::{bench, chat, check, export, generate, hw, info, score, serve, tokenize};
+use commands::{bench, chat, check, export, generate, hw, info, score, serve, tokenize, train};
 
 /// Runs language models from the fastest memory that can hold them
 #[derive(Parser)]
@@ -44,6 +43,8 @@ enum Command {
     Bench(bench::Args),
     /// Answer requests in the form of OpenAI's API
     Serve(serve::Args),
+    /// Train a model that is sized to a cache
+    Train(train::Args),
 }
 
 fn main() -> ExitCode {
@@ -59,6 +60,7 @@ fn main() -> ExitCode {
         Command::Check(args) => check::run(args, json),
         Command::Bench(args) => bench::run(args, json),
         Command::Serve(args) => serve::run(args, json),
+        Command::Train(args) => train::run(args, json),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     if error

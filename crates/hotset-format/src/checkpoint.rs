@@ -49,7 +49,7 @@ impl Precision {
 }
 
 /// A model whose every tensor has been found, and has the right shape.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Checkpoint {
     pub(crate) family: &'static Family,
     pub(crate) spec: ModelSpec,
@@ -111,6 +111,23 @@ impl Checkpoint {
         &self.tensors[weight]
     }
 
+    /// Replaces those values with others of the same shape, in any type.
+    pub fn set(&mut self, weight: &Weight, tensor: Tensor) {
+        assert_eq!((tensor.rows(), tensor.cols()), (weight.rows, weight.cols));
+        self.tensors.insert(*weight, tensor);
+    }
+
+    /// The GGUF tensor that holds `weight`. Weights that share one must share a type.
+    pub fn gguf_name(&self, weight: &Weight) -> String {
+        self.gguf_binding(weight).name_for(weight, "weight")
+    }
+
+    pub(crate) fn gguf_binding(&self, weight: &Weight) -> &'static Binding {
+        let binding =
+            self.family.bindings(true).find(|binding| binding.roles.contains(&weight.role));
+        binding.expect("GGUF names every role")
+    }
+
     /// Its bias, if it has one, with a row for each output.
     pub fn bias(&self, weight: &Weight) -> Option<&Tensor> {
         self.biases.get(weight)
@@ -119,6 +136,13 @@ impl Checkpoint {
     /// The type that it takes under `precision`.
     pub fn dtype(&self, weight: &Weight, precision: Precision) -> DType {
         precision.dtype_of(weight, self.tensor(weight).dtype())
+    }
+
+    /// The same in a GGUF, where rows that are not whole blocks are f16.
+    pub fn gguf_dtype(&self, weight: &Weight, precision: Precision) -> DType {
+        Some(self.dtype(weight, precision))
+            .filter(|dtype| weight.cols.is_multiple_of(dtype.block_len()))
+            .unwrap_or(DType::F16)
     }
 
     /// How many values the model has, a tied head counted once.

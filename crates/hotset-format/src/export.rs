@@ -2,9 +2,11 @@
 
 use std::{
     collections::HashSet,
-    io::{BufWriter, Write},
+    io::{self, BufWriter, Write},
     path::Path,
 };
+
+use tempfile::NamedTempFile;
 
 use crate::{
     Activation, Checkpoint, DType, Error, ModelSpec, Precision, Result, Tensor, TextSpec, Weight,
@@ -26,6 +28,46 @@ pub fn export(
     precision: Precision,
     path: &Path,
 ) -> Result<()> {
+    let (metadata, entries) = lay_out(checkpoint, text, precision, path)?;
+    let write = || {
+        let partial = partial_beside(path)?;
+        let mut out = BufWriter::with_capacity(1 << 20, partial.as_file());
+        gguf::writer::write(&mut out, &metadata, &entries)?;
+        out.flush()?;
+        drop(out);
+        partial.as_file().sync_all()?;
+        partial.persist(path).map(drop).map_err(|failure| failure.error)
+    };
+    write().map_err(Error::io("write", path))
+}
+
+/// The size of the file that [`export`] would write, or its refusal. Call it before long work.
+pub fn export_size(
+    checkpoint: &Checkpoint,
+    text: &TextSpec,
+    precision: Precision,
+    path: &Path,
+) -> Result<usize> {
+    let (metadata, entries) = lay_out(checkpoint, text, precision, path)?;
+    partial_beside(path).map_err(Error::io("write", path))?;
+    Ok(gguf::writer::file_size(&metadata, &entries))
+}
+
+fn partial_beside(path: &Path) -> io::Result<NamedTempFile> {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
+    let mut builder = tempfile::Builder::new();
+    builder.prefix(".hotset-").suffix(".partial");
+    #[cfg(unix)]
+    builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+    builder.tempfile_in(folder.unwrap_or(Path::new(".")))
+}
+
+fn lay_out(
+    checkpoint: &Checkpoint,
+    text: &TextSpec,
+    precision: Precision,
+    path: &Path,
+) -> Result<(Config, Vec<Entry>)> {
     precision.check()?;
     if checkpoint.files.iter().any(|input| same_file::is_same_file(input, path).unwrap_or(false)) {
         return Err(invalid!(
@@ -66,21 +108,7 @@ pub fn export(
         });
     }
 
-    let write = || {
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
-        let mut builder = tempfile::Builder::new();
-        builder.prefix(".hotset-").suffix(".partial");
-        #[cfg(unix)]
-        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-        let partial = builder.tempfile_in(folder.unwrap_or(Path::new(".")))?;
-        let mut out = BufWriter::with_capacity(1 << 20, partial.as_file());
-        gguf::writer::write(&mut out, &metadata, &entries)?;
-        out.flush()?;
-        drop(out);
-        partial.as_file().sync_all()?;
-        partial.persist(path).map(drop).map_err(|failure| failure.error)
-    };
-    write().map_err(Error::io("write", path))
+    Ok((metadata, entries))
 }
 
 /// llama.cpp's number for a file that is mostly of `dtype`.
@@ -114,8 +142,7 @@ fn entries(checkpoint: &Checkpoint, precision: Precision) -> Result<Vec<Entry>> 
     let weights = checkpoint.program.weights();
     let (mut entries, mut named) = (Vec::new(), HashSet::new());
     for weight in &weights {
-        let binding = checkpoint.family.bindings(true).find(|b| b.roles.contains(&weight.role));
-        let binding = binding.expect("GGUF names every role");
+        let binding = checkpoint.gguf_binding(weight);
         let name = binding.name_for(weight, "weight");
         if !named.insert(name.clone()) {
             continue;
@@ -126,10 +153,7 @@ fn entries(checkpoint: &Checkpoint, precision: Precision) -> Result<Vec<Entry>> 
             held.iter().map(|w| in_gguf_order(checkpoint, w, checkpoint.tensor(w))).collect();
         let rows: usize = held.iter().map(|weight| weight.rows).sum();
 
-        let mut dtype = checkpoint.dtype(weight, precision);
-        if !weight.cols.is_multiple_of(dtype.block_len()) {
-            dtype = DType::F16;
-        }
+        let dtype = checkpoint.gguf_dtype(weight, precision);
         if parts.iter().any(|part| part.dtype() != dtype) && !DType::WRITABLE.contains(&dtype) {
             return Err(unsupported!("the parts of `{name}` differ in type; name a dtype"));
         }

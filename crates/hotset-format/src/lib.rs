@@ -45,7 +45,7 @@ pub use checkpoint::{Checkpoint, Precision};
 pub use codec::Unpacked;
 pub use dtype::{BlockForm, DType, Levels};
 pub use error::{Error, Result};
-pub use export::export;
+pub use export::{export, export_size};
 pub use folder::{PICKLE_ADVICE, SHARD_INDEX, TEXT_FILES, WEIGHTS_FILE, shard_names};
 pub use gguf::split_names;
 pub use program::{

@@ -51,7 +51,8 @@ pub struct Weight {
 }
 
 impl Weight {
-    pub(crate) fn is_norm(&self) -> bool {
+    /// Whether it is a norm's weights, not a matrix.
+    pub fn is_norm(&self) -> bool {
         use Role::*;
         matches!(self.role, MixerNorm | MixerPostNorm | QueryNorm | KeyNorm | FinalNorm)
             || matches!(self.role, FeedForwardNorm | FeedForwardPostNorm)

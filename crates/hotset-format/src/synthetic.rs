@@ -45,7 +45,7 @@ impl Checkpoint {
     pub fn edit(&mut self, weight: &Weight, edit: impl FnOnce(&mut [f32])) {
         let mut values = self.tensor(weight).to_values();
         edit(&mut values);
-        self.tensors.insert(*weight, Tensor::from_values(weight.cols, &values));
+        self.set(weight, Tensor::from_values(weight.cols, &values));
     }
 
     /// A SentencePiece vocabulary of this model's size: three markers, the bytes, and then every

@@ -122,7 +122,10 @@ pub struct Sampling<'py> {
 impl Sampling<'_> {
     pub fn setter(self) -> PyResult<impl Fn(Generate) -> Generate + Send + Sync + use<>> {
         let draft = self.draft.map(|draft| draft.get().0.get().cloned()).transpose()?;
-        let grammar = self.schema.map(Grammar::JsonSchema).or(self.regex.map(Grammar::Regex));
+        let grammar = self
+            .schema
+            .map(|text| Grammar::JsonSchema(text.into()))
+            .or(self.regex.map(|text| Grammar::Regex(text.into())));
         Ok(move |generate: Generate| {
             let generate =
                 self.stop.iter().fold(draft.iter().fold(generate, Generate::draft), Generate::stop);

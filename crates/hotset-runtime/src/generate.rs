@@ -42,8 +42,8 @@ pub trait Constraint: Send + Sync {
     fn allow(&mut self, allowed: &mut Vec<u32>) -> Result<bool>;
     /// Notes that `token` was chosen.
     fn accept(&mut self, token: u32) -> Result<()>;
-    /// Accepts and returns the tokens that must come next.
-    fn take_forced(&mut self) -> Vec<u32>;
+    /// Accepts and returns up to `most` tokens that must come next.
+    fn take_forced(&mut self, most: usize) -> Result<Vec<u32>>;
     /// Whether nothing more can come.
     fn is_complete(&self) -> bool;
 }
@@ -147,10 +147,9 @@ impl Generator {
     pub fn steer(&mut self, sequence: &mut Sequence, out: &mut Output) -> Result<Option<Finish>> {
         // A token's log-probability needs its own output, so then forced ones come through masks.
         let forcing = self.hooks.constraint.as_mut().filter(|_| self.softmax.is_none());
-        for token in forcing.map(|constraint| constraint.take_forced()).unwrap_or_default() {
-            if self.tokens_left == 0 {
-                return Ok(Some(Finish::Length));
-            }
+        let forced =
+            forcing.map(|constraint| constraint.take_forced(self.tokens_left)).transpose()?;
+        for token in forced.into_iter().flatten() {
             if self.deliver(token, out) {
                 return Ok(Some(Finish::Stop));
             }

@@ -60,7 +60,7 @@ pub use error::{Error, Result};
 pub use generate::{Constraint, Hooks, Settings};
 pub use job::{Finish, Job, Output, Task};
 pub use profile::Phase;
-pub use reference::Reference;
+pub use reference::{Product, Reference, Rows, States};
 pub use sampling::Sampling;
 pub use scheduler::{Load, Scheduler, Ticket, Until};
 pub use sequence::Sequence;

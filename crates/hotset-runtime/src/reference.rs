@@ -8,7 +8,19 @@ use hotset_format::{
 };
 
 /// A row for each token.
-type Rows = Vec<Vec<f32>>;
+pub type Rows = Vec<Vec<f32>>;
+
+/// Multiplies rows by a matrix, without its bias.
+pub type Product<'a> = &'a mut dyn FnMut(&Weight, &[Vec<f32>]) -> Rows;
+
+/// Texts of one length, one after another, between two steps.
+pub struct States {
+    /// The residual stream.
+    pub residual: Rows,
+    mixed: Rows,
+    hidden: Rows,
+    len: usize,
+}
 
 /// Runs a checkpoint as simply as possible, on its weights as `precision` rounds them.
 pub struct Reference<'a> {
@@ -23,45 +35,69 @@ impl Reference<'_> {
     /// context.
     pub fn logits(&self, tokens: &[u32], mut each: impl FnMut(&[f32])) {
         let (spec, program) = (self.checkpoint.spec(), self.checkpoint.program());
-        let row = |weight: &Weight, row: usize| self.values(weight, row..row + 1);
-        let mut x: Rows =
-            tokens.iter().map(|&token| row(&program.embedding, token as usize)).collect();
-        for (position, x) in x.iter_mut().enumerate() {
-            x.iter_mut().for_each(|x| *x *= spec.embedding_scale);
-            program.positions.iter().for_each(|table| add(x, 1.0, &row(table, position)));
-        }
-
-        let (mut mixed, mut hidden) = (Rows::new(), Rows::new());
+        let mut states = self.embed(tokens, tokens.len());
         for step in &program.steps {
-            let mut added = Rows::new();
-            match step {
-                Step::Attention(step) => mixed = self.attention(step, &self.norm(&step.norm, &x)),
-                Step::Convolution(step) => {
-                    mixed = self.convolution(step, &self.norm(&step.norm, &x))
-                }
-                Step::Up(step) => {
-                    hidden = self.widen(step.gate.as_ref(), &step.up, &self.norm(&step.norm, &x))
-                }
-                Step::Project(step) => {
-                    added = self.multiply(
-                        &step.matrix,
-                        if step.input == Input::Mixed { &mixed } else { &hidden },
-                    );
-                    if let Some(norm) = &step.post_norm {
-                        added = self.norm(norm, &added);
-                    }
-                }
-                Step::Experts(step) => added = self.experts(step, &self.norm(&step.norm, &x)),
-            }
-            x.iter_mut().zip(&added).for_each(|(x, added)| add(x, spec.residual_scale, added));
+            self.step(step, &mut states, &mut |weight, x| self.product(weight, x));
         }
-
-        for states in self.norm(&program.final_norm, &x).chunks(256) {
-            for mut logits in self.multiply(&program.head, states) {
+        for states in self.head_inputs(&states).chunks(256) {
+            for mut logits in self.product(&program.head, states) {
                 logits.iter_mut().for_each(|logit| *logit /= spec.logit_divisor);
                 each(&logits);
             }
         }
+    }
+
+    /// Starts on `tokens`, which are texts of `len` each.
+    pub fn embed(&self, tokens: &[u32], len: usize) -> States {
+        let (spec, program) = (self.checkpoint.spec(), self.checkpoint.program());
+        let row = |weight: &Weight, row: usize| self.values(weight, row..row + 1);
+        let mut residual: Rows =
+            tokens.iter().map(|&token| row(&program.embedding, token as usize)).collect();
+        for (at, x) in residual.iter_mut().enumerate() {
+            x.iter_mut().for_each(|x| *x *= spec.embedding_scale);
+            program.positions.iter().for_each(|table| add(x, 1.0, &row(table, at % len)));
+        }
+        States { residual, mixed: Rows::new(), hidden: Rows::new(), len }
+    }
+
+    /// Takes `states` through `step`, with every matrix multiplied by `product`.
+    pub fn step(&self, step: &Step, states: &mut States, product: Product<'_>) {
+        let multiply: Product<'_> = &mut |weight, x| {
+            let (mut out, bias) = (product(weight, x), self.bias(weight, weight.rows));
+            out.iter_mut().for_each(|out| add(out, 1.0, &bias));
+            out
+        };
+        let (States { residual: x, mixed, hidden, len }, mut added) = (states, Rows::new());
+        match step {
+            Step::Attention(step) => {
+                *mixed = self.attention(step, &self.norm(&step.norm, x), *len, multiply)
+            }
+            Step::Convolution(step) => {
+                *mixed = self.convolution(step, &self.norm(&step.norm, x), *len, multiply)
+            }
+            Step::Up(step) => {
+                *hidden =
+                    self.widen(step.gate.as_ref(), &step.up, &self.norm(&step.norm, x), multiply)
+            }
+            Step::Project(step) => {
+                added = multiply(
+                    &step.matrix,
+                    &std::mem::take(if step.input == Input::Mixed { mixed } else { hidden }),
+                );
+                if let Some(norm) = &step.post_norm {
+                    added = self.norm(norm, &added);
+                }
+            }
+            Step::Experts(step) => added = self.experts(step, &self.norm(&step.norm, x), multiply),
+        }
+        x.iter_mut()
+            .zip(&added)
+            .for_each(|(x, added)| add(x, self.checkpoint.spec().residual_scale, added));
+    }
+
+    /// What the head multiplies, after the last step.
+    pub fn head_inputs(&self, states: &States) -> Rows {
+        self.norm(&self.checkpoint.program().final_norm, &states.residual)
     }
 
     fn values(&self, weight: &Weight, rows: std::ops::Range<usize>) -> Vec<f32> {
@@ -88,11 +124,10 @@ impl Reference<'_> {
         out
     }
 
-    fn multiply(&self, weight: &Weight, x: &[Vec<f32>]) -> Rows {
+    fn product(&self, weight: &Weight, x: &[Vec<f32>]) -> Rows {
         const BAND: usize = 32;
-        let bias = self.bias(weight, weight.rows);
         in_parallel(x, |_, x| {
-            let mut out = vec![bias.clone(); x.len()];
+            let mut out = vec![vec![0.0; weight.rows]; x.len()];
             for first in (0..weight.rows).step_by(BAND) {
                 let band = self.values(weight, first..weight.rows.min(first + BAND));
                 for (x, out) in x.iter().zip(&mut out) {
@@ -105,11 +140,16 @@ impl Reference<'_> {
         })
     }
 
-    fn attention(&self, step: &Attention, x: &[Vec<f32>]) -> Rows {
+    fn attention(
+        &self,
+        step: &Attention,
+        x: &[Vec<f32>],
+        len: usize,
+        multiply: Product<'_>,
+    ) -> Rows {
         let spec = self.checkpoint.spec();
         let (head_dim, group) = (spec.head_dim, spec.heads / spec.kv_heads);
-        let [mut queries, mut keys, values] =
-            step.projections.map(|weight| self.multiply(&weight, x));
+        let [mut queries, mut keys, values] = step.projections.map(|weight| multiply(&weight, x));
         if let Some([of_queries, of_keys]) = &step.head_norms {
             (queries, keys) = (self.norm(of_queries, &queries), self.norm(of_keys, &keys));
         }
@@ -118,7 +158,7 @@ impl Reference<'_> {
             for (position, row) in queries.iter_mut().enumerate().chain(keys.iter_mut().enumerate())
             {
                 for (pair, frequency) in frequencies.iter().enumerate() {
-                    let (sin, cos) = (position as f32 * frequency).sin_cos();
+                    let (sin, cos) = ((position % len) as f32 * frequency).sin_cos();
                     for head in row.chunks_mut(head_dim) {
                         let [a, b] =
                             [head[2 * pair], head[2 * pair + 1]].map(|x| x * rope.magnitude);
@@ -131,7 +171,7 @@ impl Reference<'_> {
 
         let attend = |position: usize, queries: &Vec<f32>| {
             let seen =
-                step.window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1;
+                position - (position % len).min(step.window.unwrap_or(len) - 1)..position + 1;
             let mut out = vec![0.0; queries.len()];
             for (head, (query, out)) in
                 queries.chunks(head_dim).zip(out.chunks_mut(head_dim)).enumerate()
@@ -153,20 +193,32 @@ impl Reference<'_> {
         })
     }
 
-    fn convolution(&self, step: &Convolution, x: &[Vec<f32>]) -> Rows {
-        let [b, mut c, x] = step.projections.map(|weight| self.multiply(&weight, x));
+    fn convolution(
+        &self,
+        step: &Convolution,
+        x: &[Vec<f32>],
+        len: usize,
+        multiply: Product<'_>,
+    ) -> Rows {
+        let [b, mut c, x] = step.projections.map(|weight| multiply(&weight, x));
         let taps = self.values(&step.taps, 0..step.taps.rows);
         for (position, c) in c.iter_mut().enumerate() {
             for (channel, (c, taps)) in c.iter_mut().zip(taps.chunks(step.taps.cols)).enumerate() {
-                let past = (0..=position).rev().zip(taps.iter().rev());
+                let past = (position - position % len..=position).rev().zip(taps.iter().rev());
                 *c *= past.map(|(at, tap)| tap * b[at][channel] * x[at][channel]).sum::<f32>();
             }
         }
         c
     }
 
-    fn widen(&self, gate: Option<&Weight>, up: &Weight, x: &[Vec<f32>]) -> Rows {
-        let mut units = self.multiply(gate.unwrap_or(up), x);
+    fn widen(
+        &self,
+        gate: Option<&Weight>,
+        up: &Weight,
+        x: &[Vec<f32>],
+        multiply: Product<'_>,
+    ) -> Rows {
+        let mut units = multiply(gate.unwrap_or(up), x);
         units
             .iter_mut()
             .flatten()
@@ -175,15 +227,15 @@ impl Reference<'_> {
             units
                 .iter_mut()
                 .flatten()
-                .zip(self.multiply(up, x).iter().flatten())
+                .zip(multiply(up, x).iter().flatten())
                 .for_each(|(unit, up)| *unit *= up);
         }
         units
     }
 
-    fn experts(&self, step: &Experts, x: &[Vec<f32>]) -> Rows {
+    fn experts(&self, step: &Experts, x: &[Vec<f32>], multiply: Product<'_>) -> Rows {
         let mut routed = vec![Vec::new(); step.experts.len()];
-        for (row, logits) in self.multiply(&step.router, x).into_iter().enumerate() {
+        for (row, logits) in multiply(&step.router, x).into_iter().enumerate() {
             let mut ranked: Vec<_> = softmax(logits).into_iter().enumerate().collect();
             ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
             ranked.truncate(step.active);
@@ -196,7 +248,8 @@ impl Reference<'_> {
         let mut out = vec![vec![0.0; step.norm.cols]; x.len()];
         for ([gate, up, down], routed) in step.experts.iter().zip(routed) {
             let inputs: Rows = routed.iter().map(|&(row, _)| x[row].clone()).collect();
-            let results = self.multiply(down, &self.widen(Some(gate), up, &inputs));
+            let hidden = self.widen(Some(gate), up, &inputs, multiply);
+            let results = multiply(down, &hidden);
             routed
                 .into_iter()
                 .zip(results)

@@ -13,7 +13,7 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Shape {
     pub cache: CacheShape,
-    vocab: usize,
+    pub vocab: usize,
     context: usize,
     /// The model's own context, which may be longer than the plan's.
     limit: usize,

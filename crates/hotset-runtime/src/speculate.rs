@@ -83,7 +83,8 @@ impl Speculator {
             (!matches!(speculation, Speculation::Off)).then(|| Lookup::new(context)).transpose()?;
         let mut draft = None;
         if let Speculation::Draft(model) = speculation {
-            let (sequence, rows) = (model.sequence()?, model.engine().spec().vocab);
+            let sequence = model.sequence()?;
+            let rows = sequence.shape.vocab;
             // With the same seed, the two models tend to draw the same token.
             let sampler = Sampler::new(sampling, vocab.min(rows), rows, false);
             draft = Some(Draft { model, sequence, sampler, cost: Average::starting_at(0.2) });
@@ -170,7 +171,8 @@ impl Speculator {
             self.draft = None;
             return Ok(());
         }
-        let (mut engine, plain) = (model.engine(), self.plain_seconds.unwrap_or(f32::MAX));
+        let Some(mut engine) = model.engine_if_free() else { return Ok(()) };
+        let plain = self.plain_seconds.unwrap_or(f32::MAX);
         sequence.recompute_from(known.len() - 1);
         let start = Instant::now();
         engine.compute(sequence, known.len().saturating_sub(2))?;

@@ -206,8 +206,8 @@ impl Constraint for Multiples {
         Ok(())
     }
 
-    fn take_forced(&mut self) -> Vec<u32> {
-        Vec::new()
+    fn take_forced(&mut self, _: usize) -> Result<Vec<u32>> {
+        Ok(Vec::new())
     }
 
     fn is_complete(&self) -> bool {

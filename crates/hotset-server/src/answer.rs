@@ -22,6 +22,11 @@ use crate::{
     parameters::Parameters,
 };
 
+/// Bounds the memory of an answer with log-probabilities.
+const MOST_LISTED: usize = 1 << 19;
+/// What an answer with no `max_tokens` counts as, for that.
+const USUAL_ANSWER: usize = 2048;
+
 /// How an endpoint writes its answers.
 pub(crate) struct Dialect {
     pub id_prefix: &'static str,
@@ -256,7 +261,7 @@ pub(crate) struct Answer {
 impl Answer {
     pub fn start(app: Arc<App>, order: Order, places: OwnedSemaphorePermit) -> Result<Self> {
         let Order { dialect, max_tokens, alternatives, seed, streams, streams_usage, .. } = order;
-        let (model, mut choices, mut prompt_tokens) = (&app.model, Vec::new(), 0);
+        let (model, mut choices, mut prompt_tokens, mut listed) = (&app.model, Vec::new(), 0, 0);
         for (mut generate, echo) in order.prompts {
             let (tokens, context) = (generate.prompt_tokens()?, model.info().plan.context);
             let longest = tokens.len().saturating_add(max_tokens.unwrap_or(context)).min(context);
@@ -264,6 +269,17 @@ impl Answer {
                 let remedy = "shorten the prompt or set a lower `max_tokens`";
                 return Err(Refusal::too_large(format!(
                     "{longest} tokens need more than this server's KV memory; {remedy}"
+                )));
+            }
+            let new = max_tokens.unwrap_or(USUAL_ANSWER).min(context);
+            listed += alternatives.map_or(0, |count| {
+                (count + 1)
+                    * order.choices
+                    * (new + echo.as_ref().map_or(0, |_| tokens.len().min(context)))
+            });
+            if listed > MOST_LISTED {
+                return Err(Refusal::too_large(format!(
+                    "the answer would list over {MOST_LISTED} log-probabilities; ask for fewer at once"
                 )));
             }
             prompt_tokens += tokens.len();

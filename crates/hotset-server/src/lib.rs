@@ -126,8 +126,7 @@ impl Server {
             .build()?;
         runtime.block_on(async {
             listener.set_nonblocking(true)?;
-            let listener = tokio::net::TcpListener::from_std(listener)?
-                .tap_io(|socket| drop(socket.set_nodelay(true)));
+            let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(tune);
             let (mut signalled, draining) = (signals()?, Arc::new(Notify::new()));
             let serving = axum::serve(listener, routes::router(Arc::new(app)))
                 .with_graceful_shutdown(draining.clone().notified_owned());
@@ -146,6 +145,14 @@ impl Server {
             tokio::select! { result = serving => Ok(result?), () = stopping => Ok(()) }
         })
     }
+}
+
+/// Events leave at once, and a client that stops reading them loses its places in the queue.
+fn tune(socket: &mut tokio::net::TcpStream) {
+    // Without these a connection still works.
+    let _ = socket.set_nodelay(true);
+    #[cfg(target_os = "linux")]
+    let _ = socket2::SockRef::from(&*socket).set_tcp_user_timeout(Some(Duration::from_secs(60)));
 }
 
 #[cfg(unix)]

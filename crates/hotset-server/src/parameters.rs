@@ -147,8 +147,8 @@ impl Parameters {
             None => None,
             Some(Format { r#type, json_schema }) => match (r#type.as_str(), json_schema) {
                 ("text", None) => None,
-                ("json_object", None) => Some(r#"{"type": "object"}"#.to_owned()),
-                ("json_schema", Some(named)) => Some(named.schema.get().to_owned()),
+                ("json_object", None) => Some(r#"{"type": "object"}"#.into()),
+                ("json_schema", Some(named)) => Some(named.schema.get().into()),
                 _ => {
                     return Err(Refusal::of_parameter(
                         "response_format",
@@ -157,7 +157,7 @@ impl Parameters {
                 }
             },
         };
-        match (schema, self.take("regex")?) {
+        match (schema, self.take::<String>("regex")?.map(Into::into)) {
             (Some(_), Some(_)) => {
                 Err(Refusal::of_parameter("regex", "cannot go with `response_format`"))
             }

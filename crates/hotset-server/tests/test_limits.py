@@ -73,6 +73,8 @@ def test_bad_requests_have_openais_shape(server):
 
 def test_bodies_batches_and_kv_memory_are_bounded(server, serve):
     assert status(server, {"prompt": "a" * (9 << 20)}) == status(server, SHORT | {"n": 5}) == 413
+    listing = {"prompt": " a" * 8000, "echo": True, "logprobs": 20, "n": 4, "max_tokens": 0}
+    assert status(server, listing) == 413
     small = serve("pythia-14m", "--kv-memory", "4MiB")
     assert (status(small, SHORT), status(small, SHORT | {"max_tokens": 2000})) == (200, 413)
 

@@ -1,6 +1,9 @@
 //! Which tokens keep a text within a JSON schema or a regular expression, through llguidance.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::{
+    sync::{Arc, Mutex, PoisonError},
+    thread,
+};
 
 use llguidance::{
     ParserFactory,
@@ -18,9 +21,9 @@ const LONGEST_GRAMMAR: usize = 1 << 20;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Grammar {
     /// The text of a JSON schema. The output is on one line, with its keys in the schema's order.
-    JsonSchema(String),
+    JsonSchema(Arc<str>),
     /// A regular expression, in the syntax of the `regex` crate, that the whole output matches.
-    Regex(String),
+    Regex(Arc<str>),
 }
 
 /// Compiles grammars for one vocabulary.
@@ -87,8 +90,21 @@ impl Grammars {
         if let Some((_, compiled)) = latest().as_ref().filter(|latest| latest.0 == *grammar) {
             return Ok(Matcher { inner: compiled.deep_clone(), end });
         }
-        let parser = self.factory.create_parser(grammar.lower()?).map_err(failure)?;
-        let inner = llguidance::Matcher::new(Ok(parser));
+        // The compiler recurses along chains of references, of which it allows 50,000.
+        const STACK_BYTES: usize = 1 << 30;
+        let compile = || {
+            Ok(llguidance::Matcher::new(Ok(self
+                .factory
+                .create_parser(grammar.lower()?)
+                .map_err(failure)?)))
+        };
+        let inner = thread::scope(|scope| {
+            let compiling = thread::Builder::new()
+                .stack_size(STACK_BYTES)
+                .spawn_scoped(scope, compile)
+                .map_err(failure)?;
+            compiling.join().unwrap_or_else(|_| Err(failure("the grammar could not be compiled")))
+        })?;
         *latest() = Some((grammar.clone(), inner.deep_clone()));
         Ok(Matcher { inner, end })
     }
@@ -134,9 +150,15 @@ impl Matcher {
         self.inner.consume_token(token).map_err(failure)
     }
 
-    /// Moves past the tokens that must come next, and returns them.
-    pub fn take_forced(&mut self) -> Vec<u32> {
-        if self.inner.is_stopped() { Vec::new() } else { self.inner.consume_ff_tokens() }
+    /// Moves past up to `most` tokens that must come next, and returns them.
+    pub fn take_forced(&mut self, most: usize) -> Result<Vec<u32>> {
+        let mut forced =
+            if self.inner.is_stopped() { Vec::new() } else { self.inner.compute_ff_tokens() };
+        forced.truncate(most);
+        if !forced.is_empty() {
+            self.inner.consume_tokens(&forced).map_err(failure)?;
+        }
+        Ok(forced)
     }
 
     /// Whether the text matches, and nothing can follow it.

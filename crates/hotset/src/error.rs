@@ -23,6 +23,10 @@ pub enum Error {
     /// The input does not suit the model, or the model failed on it.
     #[error(transparent)]
     Run(#[from] hotset_runtime::Error),
+    /// The model could not be shrunk.
+    #[cfg(feature = "calibrate")]
+    #[error(transparent)]
+    Shrink(#[from] hotset_calibrate::Error),
 }
 
 impl Error {

@@ -1,6 +1,9 @@
 //! From a model's name to its files, and from those to a plan.
 
-use std::{path::Path, sync::Arc};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use hotset_format::{Checkpoint, Source};
 use hotset_topology::Machine;
@@ -27,7 +30,27 @@ pub(crate) enum Need {
     Everything,
 }
 
-pub(crate) fn locate(model: &Path, need: Need, options: &Options) -> Result<Source> {
+/// Where a model is. Any path or name converts to this.
+#[derive(Clone)]
+pub enum Location {
+    /// A GGUF file, a checkpoint folder or a llama2.c file. With the `hub` feature it may also be
+    /// `org/name`, `org/name/file.gguf`, either with `@revision`, or a short name.
+    Named(PathBuf),
+    /// The bytes of a GGUF file, such as one built into the program.
+    Memory(Vec<u8>),
+}
+
+impl<P: AsRef<Path>> From<P> for Location {
+    fn from(name: P) -> Self {
+        Self::Named(name.as_ref().to_owned())
+    }
+}
+
+pub(crate) fn locate(model: Location, need: Need, options: &Options) -> Result<Source> {
+    let model = match model {
+        Location::Named(name) => name,
+        Location::Memory(bytes) => return Ok(Source::from_bytes(bytes)?),
+    };
     if model.exists() {
         return Ok(Source::open(model)?);
     }

@@ -20,8 +20,8 @@ impl Constraint for Following {
         self.0.accept(token).map_err(invalid)
     }
 
-    fn take_forced(&mut self) -> Vec<u32> {
-        self.0.take_forced()
+    fn take_forced(&mut self, most: usize) -> RunResult<Vec<u32>> {
+        self.0.take_forced(most).map_err(invalid)
     }
 
     fn is_complete(&self) -> bool {

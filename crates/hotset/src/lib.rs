@@ -21,6 +21,8 @@
 //! | `hwloc` (default) | core kinds, NUMA nodes, and caches outside Linux, through the system's hwloc |
 //! | `hub` | opening models by their Hugging Face id |
 //! | `grammar` | output constrained to a JSON schema or a regular expression |
+//! | `calibrate` | exports with calibrated rounding, and to a size |
+//! | `train` | training a model from text |
 #![forbid(unsafe_code)]
 
 mod batch;
@@ -36,10 +38,12 @@ mod model;
 mod options;
 mod score;
 mod sequence;
+#[cfg(feature = "calibrate")]
+mod shrink;
 mod stream;
 
 pub use error::{Error, Result};
-pub use files::{Download, Info};
+pub use files::{Download, Info, Location};
 pub use generate::{Generate, Prompt};
 pub use hotset_format::{DType, FeedForward, Mixer, ModelSpec};
 pub use hotset_kernels::Isa;
@@ -49,8 +53,12 @@ pub use hotset_runtime::{Accuracy, Finish, Gates, Load, Phase, Sampling, Timings
 pub use hotset_tokenizer::Grammar;
 pub use hotset_tokenizer::{Message, Tokenizer};
 pub use hotset_topology::CpuList;
+#[cfg(feature = "train")]
+pub use hotset_train as train;
 pub use model::Model;
 pub use options::Options;
 pub use score::{Choice, Score, Scoring};
 pub use sequence::Sequence;
+#[cfg(feature = "calibrate")]
+pub use shrink::{Budget, Shrink};
 pub use stream::{Completion, Ending, Stream};

@@ -1,7 +1,6 @@
 //! A loaded model.
 
 use std::{
-    path::Path,
     sync::Arc,
     thread,
     time::{Duration, Instant},
@@ -11,8 +10,8 @@ use hotset_format::{Precision, Source};
 use hotset_runtime::{Engine, Scheduler, Ticket, Until};
 
 use crate::{
-    Accuracy, Error, Gates, Generate, Info, Load, Message, Options, Prompt, Result, Sampling,
-    Sequence, Timings, Tokenizer, Workload,
+    Accuracy, Error, Gates, Generate, Info, Load, Location, Message, Options, Prompt, Result,
+    Sampling, Sequence, Timings, Tokenizer, Workload,
 };
 
 const USUAL_KV_MEMORY: usize = 2 << 30;
@@ -45,7 +44,7 @@ pub(crate) struct Loaded {
 
 impl Model {
     /// Loads `model` with the default [`Options`].
-    pub fn open(model: impl AsRef<Path>) -> Result<Self> {
+    pub fn open(model: impl Into<Location>) -> Result<Self> {
         Options::new().open(model)
     }
 

@@ -6,7 +6,7 @@ use hotset_format::export;
 use hotset_kernels::Kernels;
 
 use crate::{
-    CpuList, DType, Download, Info, Isa, Model, Result, Tokenizer,
+    CpuList, DType, Download, Info, Isa, Location, Model, Result, Tokenizer,
     files::{Need, Progress, locate},
 };
 
@@ -101,25 +101,24 @@ impl Options {
         self
     }
 
-    /// Loads a GGUF file, a checkpoint folder or a llama2.c file. With the `hub` feature, `model`
-    /// may also be `org/name`, `org/name/file.gguf`, either with `@revision`, or a short name.
-    pub fn open(&self, model: impl AsRef<Path>) -> Result<Model> {
-        Model::load(&locate(model.as_ref(), Need::Everything, self)?, self)
+    /// Loads `model`: a path, or any other [`Location`].
+    pub fn open(&self, model: impl Into<Location>) -> Result<Model> {
+        Model::load(&locate(model.into(), Need::Everything, self)?, self)
     }
 
     /// Plans `model` without loading its weights.
-    pub fn info(&self, model: impl AsRef<Path>) -> Result<Info> {
-        Info::new(&locate(model.as_ref(), Need::Everything, self)?.checkpoint()?, self)
+    pub fn info(&self, model: impl Into<Location>) -> Result<Info> {
+        Info::new(&locate(model.into(), Need::Everything, self)?.checkpoint()?, self)
     }
 
     /// Loads only the tokenizer of `model`.
-    pub fn tokenizer(&self, model: impl AsRef<Path>) -> Result<Tokenizer> {
-        Ok(Tokenizer::new(locate(model.as_ref(), Need::Text, self)?.text()?)?)
+    pub fn tokenizer(&self, model: impl Into<Location>) -> Result<Tokenizer> {
+        Ok(Tokenizer::new(locate(model.into(), Need::Text, self)?.text()?)?)
     }
 
     /// Writes `model` as a GGUF file in these options' types. `output` appears only when complete.
-    pub fn export(&self, model: impl AsRef<Path>, output: impl AsRef<Path>) -> Result<()> {
-        let source = locate(model.as_ref(), Need::Everything, self)?;
+    pub fn export(&self, model: impl Into<Location>, output: impl AsRef<Path>) -> Result<()> {
+        let source = locate(model.into(), Need::Everything, self)?;
         let (checkpoint, text) = (source.checkpoint()?, Tokenizer::for_gguf(source.text()?)?);
         Ok(export(&checkpoint, &text, self.plan.precision, output.as_ref())?)
     }

@@ -8,7 +8,7 @@ use std::{
 use hotset_runtime::{Output, Ticket, Until};
 use hotset_tokenizer::TextStream;
 
-use crate::{Finish, Model, Result};
+use crate::{Error, Finish, Model, Result};
 
 /// A finished generation.
 #[derive(Clone, Debug, PartialEq)]
@@ -54,7 +54,9 @@ pub struct Stream {
     /// How many tokens have been turned into text.
     read: usize,
     prompt_tokens: usize,
+    /// Absent after a failure too.
     finish: Option<Finish>,
+    has_ended: bool,
 }
 
 impl Stream {
@@ -72,6 +74,7 @@ impl Stream {
             read: 0,
             prompt_tokens,
             finish: None,
+            has_ended: false,
         }
     }
 
@@ -82,8 +85,8 @@ impl Stream {
             self.piece.extend(self.text.as_mut().map(|text| text.push(token)));
             self.read += 1;
         } else if let Some(end) = self.ticket.end.take() {
-            self.finish = Some(*end.as_ref().unwrap_or(&Finish::Stop));
-            end?;
+            self.has_ended = true;
+            self.finish = Some(end?);
             self.piece.extend(self.text.as_mut().map(TextStream::finish));
         } else {
             return Ok(false);
@@ -94,7 +97,7 @@ impl Stream {
     /// The next piece of text, which is never empty. Unlike the iterator, this allocates nothing.
     pub fn next_piece(&mut self) -> Result<Option<&str>> {
         self.piece.clear();
-        while self.piece.is_empty() && self.finish.is_none() {
+        while self.piece.is_empty() && !self.has_ended {
             if !self.read_token()? {
                 self.model.wait(&mut self.ticket, Until::Token);
             }
@@ -105,7 +108,7 @@ impl Stream {
     /// For async code, on any executor: all the text that has arrived since the last call, which
     /// may be empty, or `None` after the end. Another thread does the work.
     pub fn poll_piece(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<String>>> {
-        if self.finish.is_some() {
+        if self.has_ended {
             return Poll::Ready(Ok(None));
         }
         if self.read == self.ticket.output.tokens.len() && self.ticket.end.is_none() {
@@ -127,8 +130,11 @@ impl Stream {
         tokens.shrink_to_fit();
         logprobs.truncate(tokens.len());
         alternatives.truncate(tokens.len());
-        let (text, prompt_tokens, finish) =
-            (self.piece, self.prompt_tokens, self.finish.unwrap_or(Finish::Stop));
+        let (text, prompt_tokens, finish) = (
+            self.piece,
+            self.prompt_tokens,
+            self.finish.ok_or_else(|| Error::invalid("this generation has already failed"))?,
+        );
         Ok(Completion { text, tokens, logprobs, alternatives, prompt_tokens, finish, ending })
     }
 
@@ -169,7 +175,7 @@ impl Stream {
         self.prompt_tokens
     }
 
-    /// Why it ended, once it has.
+    /// Why it ended, once it has, unless it failed.
     pub fn finish(&self) -> Option<Finish> {
         self.finish
     }

@@ -185,9 +185,46 @@ fn a_grammar_is_kept_even_by_a_random_model() {
         let text = generate.grammar(Regex(" [a-c]{3}-[0-9]{1,4}".into())).complete().unwrap().text;
         assert!(text.starts_with(' ') && text[5..].parse::<u16>().is_ok(), "{text:?}");
     }
+    let links: String =
+        (0..20_000).map(|at| format!(r##""d{at}":{{"$ref":"#/$defs/d{}"}},"##, at + 1)).collect();
+    let chain =
+        format!(r##"{{"$ref":"#/$defs/d0","$defs":{{{links}"d20000":{{"type":"null"}}}}}}"##);
+    assert_eq!(
+        model.generate("a").grammar(JsonSchema(chain.into())).complete().unwrap().text,
+        "null"
+    );
     for bad in
         [JsonSchema("{".into()), JsonSchema(r#"{"type": "colour"}"#.into()), Regex("(".into())]
     {
         assert!(model.generate("a").grammar(bad).start().is_err_and(|error| error.is_bad_input()));
     }
+}
+
+#[test]
+fn a_callers_panic_ends_only_its_own_stream() {
+    let model = open(|_| ());
+    let mut stream = story(&model, "once").start().unwrap();
+    let first = stream.next().unwrap().unwrap();
+    let failing = story(&model, "twice").start().unwrap();
+    assert!(
+        std::thread::spawn(move || panic!("holding {} tokens", failing.tokens().len()))
+            .join()
+            .is_err()
+    );
+    assert_eq!(
+        first + &stream.complete().unwrap().text,
+        story(&model, "once").complete().unwrap().text
+    );
+}
+
+#[test]
+fn two_models_can_draft_for_each_other_at_once() {
+    let [a, b] = [open(|_| ()), open(|_| ())];
+    let expected = story(&a, "once").complete().unwrap();
+    let run = |model, draft| {
+        (0..10).for_each(|_| {
+            assert_eq!(story(model, "once").draft(draft).complete().unwrap(), expected)
+        })
+    };
+    std::thread::scope(|scope| drop([scope.spawn(|| run(&a, &b)), scope.spawn(|| run(&b, &a))]));
 }

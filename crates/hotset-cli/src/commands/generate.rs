@@ -96,7 +96,9 @@ impl SamplingArgs {
             crate::Cli::command().error(ErrorKind::ValueValidation, error).exit();
         }
         let schema = self.schema.as_ref().map(|path| Text::file(path)?.whole()).transpose()?;
-        let grammar = schema.map(Grammar::JsonSchema).or(self.regex.clone().map(Grammar::Regex));
+        let grammar = schema
+            .map(|text| Grammar::JsonSchema(text.into()))
+            .or(self.regex.as_deref().map(|text| Grammar::Regex(text.into())));
         let model = args.open(args.options().full_head(self.logprobs.is_some()))?;
         let draft = self.draft.as_ref().map(|name| args.open_draft(name, &model)).transpose()?;
         Ok(Session { model, draft, grammar, args: self })
@@ -143,7 +145,7 @@ pub fn show_stream(model: &Model, stream: &mut Stream, json: bool) -> Result<Str
     // Smooth to the eye. A write for each token would take a tenth of a small model's time.
     const FLUSH_EVERY: Duration = Duration::from_millis(10);
     let (mut out, mut text) = (BufWriter::new(io::stdout().lock()), String::new());
-    let (start, mut first, mut flushed) = (Instant::now(), None, None::<Instant>);
+    let (start, mut marks, mut flushed) = (Instant::now(), Vec::new(), None::<Instant>);
     while let Some(piece) = stream.next_piece()? {
         text.push_str(piece);
         if !json {
@@ -153,13 +155,15 @@ pub fn show_stream(model: &Model, stream: &mut Stream, json: bool) -> Result<Str
                 flushed = Some(Instant::now());
             }
         }
-        first.get_or_insert_with(|| (start.elapsed(), stream.tokens().len()));
+        marks.extend((marks.len() < 2).then(|| (start.elapsed(), stream.tokens().len())));
     }
     let (elapsed, tokens, prompt_tokens) =
         (start.elapsed(), stream.tokens(), stream.prompt_tokens());
-    let (to_first, in_first) = first.unwrap_or((elapsed, tokens.len()));
-    let rate = (tokens.len() > in_first)
-        .then(|| (tokens.len() - in_first) as f64 / (elapsed - to_first).as_secs_f64());
+    let to_first = marks.first().map_or(elapsed, |mark| mark.0);
+    // The head is prepared between the first two pieces, which belongs to loading.
+    let steady = marks.get(1).filter(|(_, before)| tokens.len() > *before);
+    let rate = steady
+        .map(|&(since, before)| (tokens.len() - before) as f64 / (elapsed - since).as_secs_f64());
     let (guessed, right) = stream.guesses();
 
     if json {

@@ -17,7 +17,7 @@ pub struct Args {
 
 pub fn run(args: Args, json: bool) -> Result<()> {
     let Info { spec, parameters, plan, placement, isa, .. } =
-        args.model.options().info(&args.model.model)?;
+        args.model.options().info(args.model.name.location())?;
     let dtypes: BTreeSet<_> =
         plan.steps.iter().flat_map(|step| step.matrices()).map(|matrix| matrix.dtype).collect();
     let dtypes: Vec<String> = dtypes.iter().map(ToString::to_string).collect();

@@ -10,3 +10,4 @@ pub mod info;
 pub mod score;
 pub mod serve;
 pub mod tokenize;
+pub mod train;

@@ -33,11 +33,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args, json: bool) -> Result<()> {
-    let path = &args.model.model;
-    // A hub id stands whole, but a path is no business of the clients'.
-    let usual_name = path.file_name().filter(|_| path.exists()).unwrap_or(path.as_os_str());
-    let mut config =
-        Config::new(args.name.unwrap_or_else(|| usual_name.to_string_lossy().into_owned()));
+    let mut config = Config::new(args.name.unwrap_or_else(|| args.model.name.public()));
     (config.api_key, config.max_queue) = (args.api_key, args.max_queue);
     let server = Server::bind(&args.host, args.port, config)?;
     let model = args

@@ -1,14 +1,16 @@
-use std::path::PathBuf;
-
 use anyhow::Result;
 use serde_json::json;
 
-use crate::{input::TextArgs, load::with_progress, output::show};
+use crate::{
+    input::TextArgs,
+    load::{Name, with_progress},
+    output::show,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A GGUF file, a checkpoint folder, a llama2.c file, a Hugging Face id or a short name
-    model: PathBuf,
+    #[command(flatten)]
+    name: Name,
     #[command(flatten)]
     text: TextArgs,
     /// Add no BOS or EOS
@@ -18,7 +20,8 @@ pub struct Args {
 
 pub fn run(args: Args, json: bool) -> Result<()> {
     let text = args.text.open()?.whole()?;
-    let tokens = with_progress().tokenizer(&args.model)?.encode(&text, !args.no_special)?;
+    let tokens =
+        with_progress().tokenizer(args.name.location())?.encode(&text, !args.no_special)?;
     if json {
         return Ok(show!("{}", json!({"tokens": tokens}))?);
     }

@@ -192,3 +192,55 @@ fn generate_keeps_to_a_schema_file_or_a_pattern() {
     );
     hotset(folder.path(), "generate tiny.gguf --regex (").fails(1, &["cannot constrain"]);
 }
+
+#[test]
+fn without_a_model_the_built_in_one_writes_english() {
+    let folder = workspace();
+    let perplexity = |text| {
+        hotset(folder.path(), "score --json -p").arg(text).json()["perplexity"].as_f64().unwrap()
+    };
+    assert!(
+        5.0 * perplexity("She was very glad to see him again.")
+            < perplexity("Glad again she to very him was see.")
+    );
+    assert_eq!(hotset(folder.path(), "check --json").json()["passed"], true);
+    assert_eq!(
+        hotset(folder.path(), "generate --json --ignore-eos -n 9").json()["tokens"]
+            .as_array()
+            .unwrap()
+            .len(),
+        9
+    );
+}
+
+#[test]
+fn export_fits_a_size_or_names_one_that_would_work() {
+    let folder = workspace();
+    let export = |options: &str| {
+        hotset(folder.path(), &format!("export tiny.gguf --ctx 32 --json -o out.gguf {options}"))
+    };
+    export("--fit 1K").fails(1, &["smallest size that would work"]);
+    fs::write(folder.path().join("text"), " \r\n").unwrap();
+    export("--calibrate text").fails(1, &["text is empty"]);
+    assert!(!folder.path().join("out.gguf").exists());
+    let result = export("--fit 600K").json();
+    assert!(
+        (400_000..=600_000).contains(&result["bytes"].as_u64().unwrap())
+            && result["kl"].as_f64().unwrap() > 0.0,
+        "{result}"
+    );
+}
+
+#[cfg(feature = "train")]
+#[test]
+fn train_writes_a_model_that_generates() {
+    let folder = workspace();
+    let text: String = (0..9000).map(|line| format!("Line {line}.\n")).collect();
+    fs::write(folder.path().join("text"), text).unwrap();
+    let result = hotset(folder.path(), "train text --fit 300K --steps 2 --json -o a.gguf").json();
+    assert_eq!(result["curve"].as_array().unwrap().len(), 2);
+    assert_eq!(
+        hotset(folder.path(), "generate a.gguf --json --ignore-eos -n 3").json()["finish_reason"],
+        "length"
+    );
+}

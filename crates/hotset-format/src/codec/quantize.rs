@@ -2,6 +2,8 @@
 
 use half::f16;
 
+use crate::{DType, Tensor};
+
 const BLOCK: usize = 32;
 /// Adding this rounds to an integer and leaves it in the low bits. Unlike `round` and `as`, that
 /// vectorizes on any CPU.
@@ -54,7 +56,38 @@ pub(super) fn q4_0(values: &[f32; BLOCK], block: &mut [u8; 18]) {
         let floor = nearest.to_bits().wrapping_sub(u32::from(nearest - ROUNDER > level));
         (floor as u8).min(15)
     });
+    store_nibbles(codes, block);
+}
+
+#[inline]
+fn store_nibbles(codes: [u8; BLOCK], block: &mut [u8]) {
     for (index, pair) in block[2..].iter_mut().enumerate() {
         *pair = codes[index] | codes[index + 16] << 4;
+    }
+}
+
+impl Tensor {
+    /// A q8_0 or q4_0 tensor whose values were chosen elsewhere: each block, row after row, as its
+    /// scale and the multiples of that. Its rows must be whole blocks.
+    pub fn from_levels(
+        dtype: DType,
+        cols: usize,
+        blocks: impl Iterator<Item = (f16, [i8; BLOCK])>,
+    ) -> Self {
+        assert!(matches!(dtype, DType::Q8_0 | DType::Q4_0) && cols.is_multiple_of(BLOCK));
+        let mut bytes = Vec::new();
+        for (scale, levels) in blocks {
+            let mut block = [0; 2 + BLOCK];
+            block[..2].copy_from_slice(&scale.to_le_bytes());
+            match dtype {
+                DType::Q8_0 => block[2..].copy_from_slice(bytemuck::cast_slice(&levels)),
+                _ => store_nibbles(
+                    levels.map(|level| (level + 8) as u8),
+                    &mut block[..2 + BLOCK / 2],
+                ),
+            }
+            bytes.extend(&block[..dtype.block_bytes()]);
+        }
+        Self::from_bytes(dtype, cols, bytes)
     }
 }

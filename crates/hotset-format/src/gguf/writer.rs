@@ -25,7 +25,7 @@ impl Entry {
 
 /// Whole numbers are written as `u32`, or in an array as `i32`, and others as `f32`: the types
 /// that llama.cpp asks for.
-pub(crate) fn write(out: &mut impl Write, metadata: &Config, entries: &[Entry]) -> io::Result<()> {
+fn header(metadata: &Config, entries: &[Entry]) -> Vec<u8> {
     let mut header = MAGIC.to_vec();
     header.extend(3u32.to_le_bytes());
     put_count(&mut header, entries.len());
@@ -45,7 +45,16 @@ pub(crate) fn write(out: &mut impl Write, metadata: &Config, entries: &[Entry]) 
         offset += entry.bytes().next_multiple_of(ALIGNMENT);
     }
     header.resize(header.len().next_multiple_of(ALIGNMENT), 0);
-    out.write_all(&header)?;
+    header
+}
+
+pub(crate) fn file_size(metadata: &Config, entries: &[Entry]) -> usize {
+    let data = entries.iter().map(|entry| entry.bytes().next_multiple_of(ALIGNMENT));
+    header(metadata, entries).len() + data.sum::<usize>()
+}
+
+pub(crate) fn write(out: &mut impl Write, metadata: &Config, entries: &[Entry]) -> io::Result<()> {
+    out.write_all(&header(metadata, entries))?;
 
     // A band at a time, so that memory does not grow with the tensor.
     const BAND: usize = 1024;

@@ -175,6 +175,8 @@ def _each(
     run: Callable[[list[_arguments.Plain]], list[dict[str, Any] | Exception]],
     make: Callable[..., _T],
 ) -> list[_T | Exception]:
+    if isinstance(prompts, str):
+        raise TypeError("give a list of texts, not one text")
     plain: list[_arguments.Plain | Exception] = []
     for prompt in prompts:
         try:

@@ -75,6 +75,11 @@ impl Scheduler {
         self.0.engine.lock()
     }
 
+    /// The same, unless it is busy: two models that draft for each other would wait for ever.
+    pub(crate) fn engine_if_free(&self) -> Option<impl DerefMut<Target = Engine>> {
+        self.0.engine.try_lock()
+    }
+
     /// An empty sequence.
     pub fn sequence(&self) -> Result<Sequence> {
         Sequence::new(self.0.shape)
@@ -163,8 +168,10 @@ impl Turn {
 impl Drop for Turn {
     fn drop(&mut self) {
         let Some(Scheduler(shared)) = &self.0 else { return };
-        if thread::panicking() {
+        // Only a panic within a step counts: a caller that unwinds comes here too.
+        if shared.batch.is_poisoned() {
             lock(&shared.batch).abandon();
+            shared.batch.clear_poison();
         }
         let mut desk = lock(&shared.desk);
         desk.turn_is_taken = desk.is_awaited;
