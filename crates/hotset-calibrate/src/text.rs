@@ -78,7 +78,8 @@ impl Shrinker<'_> {
                     ..Settings::default()
                 };
                 let mut sequence = engine.sequence()?;
-                sequence.push(&[source.start.filter(|_| index % 4 == 0).unwrap_or(word)])?;
+                sequence
+                    .push(&[source.start.filter(|_| index.is_multiple_of(4)).unwrap_or(word)])?;
                 Job::new(&engine, sequence, Task::Generate(settings, Hooks::default()))
             };
             let mut jobs = (first..count.min(first + WRITTEN_AT_ONCE))

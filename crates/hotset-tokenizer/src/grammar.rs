@@ -62,7 +62,7 @@ fn failure(cause: impl ToString) -> Error {
     let cause = cause.to_string();
     let (first, rest) = cause.split_once('\n').unwrap_or((&cause, ""));
     let reason = rest.lines().find_map(|line| line.strip_prefix("error:"));
-    Error::Grammar(format!("{first}{}", reason.unwrap_or_default()))
+    Error::Grammar(first.replace(" regex parse error:", "") + reason.unwrap_or_default())
 }
 
 impl Grammars {
