@@ -80,6 +80,18 @@ class Checker:
             expected = [tokenizer(text).input_ids for text in [TEXT, *AWKWARD]]
             self.report(f"{name} token ids{model.suffix}", ids == expected)
 
+    def file(self, path: Path) -> None:
+        """Checks a GGUF file, which transformers reads into f32."""
+        source = {"pretrained_model_name_or_path": path.parent, "gguf_file": path.name}
+        ids = transformers.AutoTokenizer.from_pretrained(**source)(TEXT).input_ids
+        found = [int(word) for word in self.run("tokenize", path, stdin=TEXT).stdout.split()]
+        self.report(f"{path.name} token ids", ids == found)
+        model = transformers.AutoModelForCausalLM.from_pretrained(**source, dtype=torch.float32)
+        ids = ids[: model.config.max_position_embeddings]
+        with torch.no_grad():
+            result = accuracy(model(torch.tensor([ids])).logits[0], self.logits(path, ids, []), ids)
+        self.report(path.name, result.passes(blocks=True), result)
+
     def random(self, name: str, folder: Path, store: bool) -> None:
         tensors = tiny.build(name, folder)
         logits = self.model(f"{name} (random)", folder, TINY_IDS, folder / "model.gguf")
@@ -105,7 +117,7 @@ def reference_logits(folder: Path, ids: list[int], dtype: str | None) -> torch.T
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", help="hub ids, folders or tiny cases; 'tiny' is all")
+    parser.add_argument("models", nargs="*", help="hub ids, folders, GGUF files, tiny or its cases")
     parser.add_argument("--hotset", type=Path, required=True)
     parser.add_argument("--isa")
     parser.add_argument("--store", action="store_true", help="rewrite the tests' expectations")
@@ -119,6 +131,8 @@ def main() -> int:
             with tempfile.TemporaryDirectory() as scratch:
                 if name in tiny.CASES:
                     checker.random(name, Path(scratch), args.store)
+                elif name.endswith(".gguf"):
+                    checker.file(Path(name))
                 else:
                     checker.real(name, Path(scratch) / "model.gguf")
     print(f"{checker.failures} failures")

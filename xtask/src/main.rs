@@ -77,7 +77,8 @@ fn main() -> Result<()> {
 }
 
 fn reference_script(name: &str) -> Result<std::process::Command> {
-    let (hotset, mut script) = (release_binary()?, command(setup::reference_python(&[])?));
+    let (hotset, mut script) =
+        (release_binary()?, command(setup::reference_python(&["gguf", "accelerate"])?));
     cargo("build --release --package hotset-cli --example logits").run()?;
     script
         .arg(shell::root().join(format!("xtask/reference/{name}.py")))
@@ -123,6 +124,8 @@ fn test() -> Result<()> {
     // The ignored tests are those that need a download.
     cargo("test --locked --workspace --all-features -- --include-ignored")
         .env("LLAMA_CPP_SOURCE", llama_cpp::source()?)
+        // As the trainer's documentation asks.
+        .env("RAYON_NUM_THREADS", "1")
         .run()?;
     setup::install_wheel(&python, "dev")?;
     ["pytest crates/hotset-python/tests", "pytest crates/hotset-server/tests"]
