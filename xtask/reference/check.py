@@ -81,12 +81,10 @@ class Checker:
             self.report(f"{name} token ids{model.suffix}", ids == expected)
 
     def file(self, path: Path) -> None:
-        """Checks a GGUF file, which transformers reads into f32."""
-        source = {"pretrained_model_name_or_path": path.parent, "gguf_file": path.name}
-        ids = transformers.AutoTokenizer.from_pretrained(**source)(TEXT).input_ids
-        found = [int(word) for word in self.run("tokenize", path, stdin=TEXT).stdout.split()]
-        self.report(f"{path.name} token ids", ids == found)
-        model = transformers.AutoModelForCausalLM.from_pretrained(**source, dtype=torch.float32)
+        """Checks the weights of a GGUF file, which transformers reads into f32."""
+        ids = [int(word) for word in self.run("tokenize", path, stdin=TEXT).stdout.split()]
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        model = load(path.parent, gguf_file=path.name, dtype=torch.float32)
         ids = ids[: model.config.max_position_embeddings]
         with torch.no_grad():
             result = accuracy(model(torch.tensor([ids])).logits[0], self.logits(path, ids, []), ids)

@@ -95,11 +95,15 @@ fn workers(machine: &Machine, seats: &[Seat<'_>], count: usize, pinned: bool) ->
 }
 
 /// A token takes `bytes / (workers * bandwidth)`, plus a barrier for each step that lengthens with
-/// each worker. Past the minimum of that sum, more cores are slower.
+/// each worker. Past the minimum of that sum, more cores are slower. A lone worker has no barriers.
 fn most_useful_workers(plan: &Plan) -> usize {
     const SECONDS_PER_WORKER_AT_A_BARRIER: f64 = 40e-9;
+    const SECONDS_TO_CROSS_CORES: f64 = 500e-9;
     let bandwidth = if plan.caches(0) { 80e9 } else { 10e9 };
     let reading = plan.total(|worker| worker.token_bytes) as f64 / bandwidth;
     let meeting = plan.steps.len() as f64 * SECONDS_PER_WORKER_AT_A_BARRIER;
-    ((reading / meeting).sqrt().round() as usize).max(1)
+    let best = (reading / meeting).sqrt().round().clamp(1.0, plan.workers.len() as f64);
+    let together =
+        reading / best + meeting * best + plan.steps.len() as f64 * SECONDS_TO_CROSS_CORES;
+    if together < reading { best as usize } else { 1 }
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use hotset_format::{DType, Precision};
 
 use crate::{
-    shell::{Run, built, command},
+    shell::{Run, built, command, root},
     synth,
 };
 
@@ -45,12 +45,13 @@ impl Work {
 #[derive(Clone, Copy)]
 pub struct Case {
     pub work: Work,
-    /// A shape for random weights, or a Hugging Face id.
+    /// A shape for random weights, a Hugging Face id, or the built-in model.
     model: &'static str,
     dtype: &'static str,
     pub quick: bool,
 }
 
+const BUILT_IN: &str = "crates/hotset-cli/built-in";
 const PYTHIA: &str = "EleutherAI/pythia-14m";
 const SMOL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const SMOL_360: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
@@ -63,6 +64,7 @@ pub fn all() -> Vec<Case> {
         (Decode, "stories15M", "q8_0", true),
         (Decode, "stories15M", "q4_0", true),
         (Decode, PYTHIA, "q8_0", true),
+        (Decode, BUILT_IN, "q8_0", false),
         (Decode, "narrow-4M", "q8_0", false),
         (Decode, "odd-20M", "q4_0", false),
         (Decode, "stories42M", "q4_0", true),
@@ -123,6 +125,9 @@ impl Case {
     /// The GGUF that every engine reads. Our own types are pure: the head has the same one. The
     /// mixes come from `quantizer`.
     pub fn file(&self, hotset: &Path, quantizer: &Path) -> Result<PathBuf> {
+        if self.model == BUILT_IN {
+            return Ok(root().join(BUILT_IN).with_extension("gguf"));
+        }
         let path = built(&format!("bench/models/{}-{}.gguf", self.short_name(), self.dtype));
         if path.exists() {
             return Ok(path);
