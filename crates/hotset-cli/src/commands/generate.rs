@@ -161,7 +161,8 @@ pub fn show_stream(model: &Model, stream: &mut Stream, json: bool) -> Result<Str
         (start.elapsed(), stream.tokens(), stream.prompt_tokens());
     let to_first = marks.first().map_or(elapsed, |mark| mark.0);
     // The head is prepared between the first two pieces, which belongs to loading.
-    let steady = marks.get(1).filter(|(_, before)| tokens.len() > *before);
+    // Guessed and forced tokens come in runs, so a few say nothing of the rate.
+    let steady = marks.get(1).filter(|(_, before)| tokens.len() >= before + 12);
     let rate = steady
         .map(|&(since, before)| (tokens.len() - before) as f64 / (elapsed - since).as_secs_f64());
     let (guessed, right) = stream.guesses();
