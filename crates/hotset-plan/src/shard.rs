@@ -164,7 +164,7 @@ fn is_even(workers: &[Worker], bounds: &[usize]) -> bool {
 /// A screen also reads some exact rows, and must be built, so a small saving is none.
 fn worthwhile_screen(head: &Sharded, layer_bytes: u64) -> Option<Screen> {
     let Weight { rows, cols, .. } = head.weight;
-    let screen = Screen { directions: (cols / 96).clamp(2, 4) * 2 - 1 };
+    let screen = Screen { directions: (cols / 96).clamp(1, 4) * 2 - 1 };
     let full = layout_of(head.dtype).matrix_bytes(rows, cols) as u64;
     let saved = full.saturating_sub(screen.bytes(rows, cols) as u64);
     (rows >= 2048 && 3 * saved >= full && 25 * saved >= full + layer_bytes).then_some(screen)
