@@ -10,7 +10,7 @@ use crate::shell::{Run, cargo, root};
 /// Each crate, and the crates of this workspace that it may depend on.
 const DEPENDENCIES: [(&str, &[&str]); 14] = [
     ("hotset-topology", &[]),
-    ("hotset-format", &[]),
+    ("hotset-format", &["hotset-topology"]),
     ("hotset-kernels", &[]),
     ("hotset-plan", &["hotset-format", "hotset-kernels", "hotset-topology"]),
     ("hotset-runtime", &["hotset-format", "hotset-kernels", "hotset-plan", "hotset-topology"]),

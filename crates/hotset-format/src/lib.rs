@@ -32,6 +32,7 @@ mod gguf;
 pub mod limits;
 mod llama2c;
 mod program;
+mod reader;
 mod rope;
 mod sentencepiece;
 mod source;
@@ -51,6 +52,7 @@ pub use gguf::split_names;
 pub use program::{
     Attention, Convolution, Experts, Input, Program, Project, Role, Step, Up, Weight,
 };
+pub use reader::Reader;
 pub use rope::{Rope, RopeScaling};
 pub use source::Source;
 pub use spec::{Activation, FeedForward, Layer, Mixer, ModelSpec, NormKind};

@@ -2,12 +2,13 @@
 
 use std::{ops::Range, sync::Arc};
 
-use crate::{DType, Error, Result, Unpacked, error::invalid, storage::Storage};
+use crate::{DType, Error, Reader, Result, Unpacked, error::invalid, storage::Storage};
 
 /// A matrix, or a vector as one row. Cloning or slicing one copies no weights.
 #[derive(Clone, Debug)]
 pub struct Tensor {
     storage: Arc<Storage>,
+    /// Of stored row 0. It wraps where the storage starts after that row.
     offset: usize,
     dtype: DType,
     cols: usize,
@@ -81,7 +82,7 @@ impl Tensor {
 
     #[inline]
     fn start_of(&self, row: usize) -> usize {
-        self.offset + self.stored_row(row) * self.row_stride
+        self.offset.wrapping_add(self.stored_row(row) * self.row_stride)
     }
 
     #[inline]
@@ -211,16 +212,38 @@ impl Tensor {
         values
     }
 
-    /// Stops counting a mapped tensor's pages as this process's memory, once it has been copied.
-    pub fn release(&self) {
+    /// The same tensor, read from its file into `reader`'s buffer. One that is already in memory
+    /// is not copied. Fetch a large one in bands of [`Self::band_rows`].
+    pub fn fetch(&self, reader: &mut Reader) -> Result<Self> {
+        let (storage, start) = reader.read(&self.storage, self.span())?;
+        Ok(Self { storage, offset: self.offset.wrapping_sub(start), ..self.clone() })
+    }
+
+    /// How many rows to fetch at a time, in multiples of `unit`, for reads of about `bytes`.
+    pub fn band_rows(&self, bytes: usize, unit: usize) -> usize {
+        // Any row of a transposed matrix spans all of it.
+        let rows = self.col_stride.map_or(bytes / self.row_stride.max(1), |_| self.rows() + unit);
+        (rows / unit).max(1) * unit
+    }
+
+    /// The stored bytes from its first value to its last, which is what a fetch reads.
+    pub fn stored_bytes(&self) -> usize {
+        self.span().len()
+    }
+
+    fn span(&self) -> Range<usize> {
         let (first, last) = match &self.rows {
             Rows::Run(run) => (run.clone().next(), run.clone().next_back()),
             Rows::Listed(list) => (list.iter().copied().min(), list.iter().copied().max()),
         };
-        if let (Some(first), Some(last)) = (first, last) {
-            let columns = self.col_stride.map_or(0, |stride| (self.cols - 1) * stride);
-            let end = (last + 1) * self.row_stride + columns;
-            self.storage.release(self.offset + first * self.row_stride..self.offset + end);
-        }
+        let Some((first, last)) = first.zip(last) else { return 0..0 };
+        let columns = self.col_stride.map_or(0, |stride| (self.cols - 1) * stride);
+        let start = self.offset.wrapping_add(first * self.row_stride);
+        start..start + (last + 1 - first) * self.row_stride + columns
+    }
+
+    /// Stops counting a mapped tensor's pages as this process's memory, once it has been copied.
+    pub fn release(&self) {
+        self.storage.release(self.span());
     }
 }

@@ -21,12 +21,14 @@ mod advice;
 mod cores;
 mod plan;
 mod shard;
+mod tiers;
 
 pub use advice::Placement;
 use hotset_format::Precision;
 use hotset_topology::CpuList;
 pub use plan::{Plan, Screen, Worker};
 pub use shard::{HEAD_PANEL, Sharded, layout_of};
+pub use tiers::Tiers;
 
 /// Above any machine's core count.
 pub const MAX_THREADS: usize = 1024;

@@ -24,6 +24,8 @@ pub struct Plan {
     pub kv_bounds: Option<Vec<usize>>,
     /// The most positions that a sequence may have.
     pub context: usize,
+    /// What is kept in memory.
+    pub tiers: crate::Tiers,
 }
 
 /// One thread's part in a plan.

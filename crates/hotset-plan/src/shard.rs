@@ -125,7 +125,16 @@ pub(crate) fn shard(request: Request<'_>, mut workers: Vec<Worker>, context: usi
         } as u64;
     }
     let embedding_dtype = sharded(&program.embedding, Vec::new()).dtype;
-    Plan { workers, steps, head, embedding_dtype, screen, kv_bounds, context }
+    Plan {
+        workers,
+        steps,
+        head,
+        embedding_dtype,
+        screen,
+        kv_bounds,
+        context,
+        tiers: Default::default(),
+    }
 }
 
 fn charge(workers: &mut [Worker], (read, of): (usize, usize), bytes: impl Fn(usize) -> usize) {

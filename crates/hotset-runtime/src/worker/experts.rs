@@ -57,22 +57,22 @@ impl Worker<'_, '_> {
                 }
                 inputs[kind..].fill((true, start..end));
             }
-            self.widen(network, inputs, (slots, stride));
+            self.widen(network, inputs, (Array::Routed, slots, stride));
         }
         self.team.upcoming =
             groups().next().map_or(&[], |(network, ..)| self.own.part(network.up).following());
         self.team.post(
             &self.s.arrays,
-            Array::Hidden,
+            Array::Routed,
             self.hidden_columns(first),
             (routes.len(), stride),
         );
-        self.need(Array::Hidden);
+        self.need(Array::Routed);
 
         for (network, group, slots) in groups() {
             for part in self.parts(network.down) {
                 let s = &mut *self.s;
-                let [hidden, residual] = s.arrays.pair(Array::Hidden, Array::Residual);
+                let [hidden, residual] = s.arrays.pair(Array::Routed, Array::Residual);
                 let inputs = cast_slice(&hidden[slots.start * stride..slots.end * stride]);
                 for rows in runs(part.rows(), panel_rows(1, group.len())) {
                     let padded = rows.len().next_multiple_of(TILE_ROWS);
@@ -99,31 +99,5 @@ impl Worker<'_, '_> {
         self.s.routes = routes;
         self.team.upcoming = self.own.part(network(step.experts.len() - 1).down).following();
         self.post(Array::Residual, self.rows_of(first.down), self.s.strides.residual);
-    }
-
-    /// Fills `routes`, in order of expert, which is the order in which a row's results are added.
-    fn route(&mut self, step: &Experts<usize, usize>) {
-        let s = &mut *self.s;
-        s.routes.clear();
-        let rows = s.arrays[Array::Projected].chunks_exact_mut(3 * s.strides.projection);
-        for (row, logits) in rows.take(s.rows.len()).enumerate() {
-            let (weights, first) = (&mut logits[..step.experts.len()], s.routes.len());
-            let mut total = self.kernels.exponentiate(weights, 1.0);
-            for _ in 0..step.active {
-                // With NaN among the weights there may be no best; the logits will say so.
-                let taken =
-                    |expert: &usize| s.routes[first..].iter().any(|route| route.0 == *expert);
-                let expert = self.kernels.argmax(weights).filter(|expert| !taken(expert));
-                let expert = expert
-                    .or_else(|| (0..weights.len()).find(|expert| !taken(expert)))
-                    .unwrap_or(0);
-                s.routes.push((expert, row, std::mem::replace(&mut weights[expert], -1.0)));
-            }
-            if step.renormalize {
-                total = s.routes[first..].iter().map(|route| route.2).sum();
-            }
-            s.routes[first..].iter_mut().for_each(|route| route.2 /= total);
-        }
-        s.routes.sort_unstable_by_key(|&(expert, row, _)| (expert, row));
     }
 }

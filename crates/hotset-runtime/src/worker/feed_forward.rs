@@ -38,7 +38,7 @@ impl Worker<'_, '_> {
         self.widen(
             network,
             [(gate_is_aside, 0..words[0]), (false, 0..words[1])],
-            (0..self.s.rows.len(), stride),
+            (Array::Hidden, 0..self.s.rows.len(), stride),
         );
         self.post(Array::Hidden, self.hidden_columns(network), stride);
     }
@@ -58,7 +58,7 @@ impl Worker<'_, '_> {
         self.hidden_words(network.down, rows.start)..self.hidden_words(network.down, rows.end)
     }
 
-    /// Computes this worker's hidden units for some tokens, into those rows of [`Array::Hidden`].
+    /// Computes this worker's hidden units for some tokens, into those rows of `array`.
     ///
     /// The gate's input and the up matrix's are each a range of words: of `gathered` if the flag is
     /// set, and otherwise of `encoded`.
@@ -66,7 +66,7 @@ impl Worker<'_, '_> {
         &mut self,
         network: Network,
         inputs: [(bool, Range<usize>); 2],
-        (tokens, stride): (Range<usize>, usize),
+        (array, tokens, stride): (Array, Range<usize>, usize),
     ) {
         let (model, kernels) = (self.model, self.kernels);
         let (layout, step) = (model.layout(network.down), panel_rows(2, tokens.len()));
@@ -96,7 +96,7 @@ impl Worker<'_, '_> {
                 }
                 let words =
                     kernels.encoded_len(layout, rows.start)..kernels.encoded_len(layout, rows.end);
-                let hidden: &mut [u32] = cast_slice_mut(&mut s.arrays[Array::Hidden]);
+                let hidden: &mut [u32] = cast_slice_mut(&mut s.arrays[array]);
                 for (token, units) in tokens.clone().zip(units.chunks_exact(width)) {
                     kernels.encode(
                         layout,

@@ -101,7 +101,13 @@ impl Scratch {
 
         let scratch = Self {
             strides,
-            arrays: Arrays::new([residual, projected.max(thresholds), mixed_rows, hidden_rows])?,
+            arrays: Arrays::new([
+                residual,
+                projected.max(thresholds),
+                mixed_rows,
+                hidden_rows,
+                hidden_rows,
+            ])?,
             rows: Vec::with_capacity(MAX_ROWS),
             lines: [Buffer::new(widest)?, Buffer::new(widest)?],
             encoded: Buffer::new(encoded)?,

@@ -23,14 +23,22 @@ pub(crate) enum Array {
     Mixed,
     /// Already encoded for the matrix that reads it.
     Hidden,
+    /// The same for routed experts, with a row for each choice of one.
+    Routed,
 }
 
 #[derive(Debug)]
-pub(crate) struct Arrays([Buffer<f32>; 4]);
+pub(crate) struct Arrays([Buffer<f32>; 5]);
 
 impl Arrays {
-    pub fn new([a, b, c, d]: [usize; 4]) -> io::Result<Self> {
-        Ok(Self([Buffer::new(a)?, Buffer::new(b)?, Buffer::new(c)?, Buffer::new(d)?]))
+    pub fn new([a, b, c, d, e]: [usize; 5]) -> io::Result<Self> {
+        Ok(Self([
+            Buffer::new(a)?,
+            Buffer::new(b)?,
+            Buffer::new(c)?,
+            Buffer::new(d)?,
+            Buffer::new(e)?,
+        ]))
     }
 
     /// Two different arrays at once.

@@ -1,6 +1,6 @@
 //! What differs between operating systems. Where one lacks a facility, the call does nothing.
 
-use std::io;
+use std::{fs::File, io};
 
 use memmap2::{MmapMut, MmapOptions};
 
@@ -13,6 +13,17 @@ pub use system::{DramCounter, allowed_cpus, current_cpu, move_to, open_uncached,
 
 /// Bytes in the pages that [`Region::dense`] asks for.
 pub const HUGE_PAGE: usize = 2 << 20;
+
+/// What an uncached read's offset, length and buffer are multiples of.
+pub const SECTOR: usize = 4096;
+
+/// Reads from `offset`, whatever other threads do with `file`. Returns the bytes read.
+pub fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+    #[cfg(unix)]
+    return std::os::unix::fs::FileExt::read_at(file, buffer, offset);
+    #[cfg(windows)]
+    return std::os::windows::fs::FileExt::seek_read(file, buffer, offset);
+}
 
 /// Zeroed memory that costs nothing until it is touched, and then lies near the toucher.
 #[derive(Debug)]
