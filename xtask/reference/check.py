@@ -103,6 +103,11 @@ class Checker:
             text = json.dumps(expectation, separators=(",", ":"))
             (EXPECTATIONS / f"{name}.json").write_text(text + "\n")
 
+    def fp8(self, name: str, folder: Path) -> None:
+        """On a CPU, transformers scales FP8 weights into f32 as it loads them."""
+        tiny.build_fp8(name, folder)
+        self.model(f"{name} (random)", folder, TINY_IDS, folder / "model.gguf")
+
 
 def reference_logits(folder: Path, ids: list[int], dtype: str | None) -> torch.Tensor:
     load = transformers.AutoModelForCausalLM.from_pretrained
@@ -125,10 +130,12 @@ def main() -> int:
 
     checker = Checker(args.hotset, args.isa)
     for asked in args.models or ["tiny", *REAL]:
-        for name in tiny.CASES if asked == "tiny" else [asked]:
+        for name in [*tiny.CASES, *tiny.FP8] if asked == "tiny" else [asked]:
             with tempfile.TemporaryDirectory() as scratch:
                 if name in tiny.CASES:
                     checker.random(name, Path(scratch), args.store)
+                elif name in tiny.FP8:
+                    checker.fp8(name, Path(scratch))
                 elif name.endswith(".gguf"):
                     checker.file(Path(name))
                 else:

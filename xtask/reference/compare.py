@@ -54,5 +54,11 @@ def round_layers(model: torch.nn.Module, dtype: str) -> None:
             continue
         if model.config.model_type == "gpt2":
             weight.data = rounded(weight.data.T, dtype).T.contiguous()
+        elif "kv_b_proj" in name:
+            # Each head's keys are multiplied from the other side, so their blocks run down.
+            heads = weight.data.reshape(model.config.num_attention_heads, -1, weight.shape[-1])
+            keys, values = heads.split([model.config.qk_nope_head_dim, model.config.v_head_dim], 1)
+            heads = torch.cat([rounded(keys.mT, dtype).mT, rounded(values, dtype)], 1)
+            weight.data = heads.reshape(weight.shape)
         else:
             weight.data = rounded(weight.data, dtype)

@@ -1,5 +1,6 @@
 """Tiny random checkpoints of every family, with awkward sizes and short windows."""
 
+import json
 import math
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,31 @@ COMMON: dict[str, Any] = {
 }
 GROUPED: dict[str, Any] = {"intermediate_size": 172, "num_key_value_heads": 3}
 EXPERTS: dict[str, Any] = {**GROUPED, "intermediate_size": 64, "num_experts_per_tok": 3}
+LATENT: dict[str, Any] = {
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 6,
+    "intermediate_size": 172,
+    "q_lora_rank": 40,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 12,
+    "v_head_dim": 20,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+}
 
 
 def rope(kind: str, **options: object) -> dict[str, Any]:
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, **options}}
+
+
+def yarn(mscale: float, of_all: float) -> dict[str, Any]:
+    sizes = {"factor": 4.0, "original_max_position_embeddings": 128}
+    return rope("yarn", mscale=mscale, mscale_all_dim=of_all, **sizes)
 
 
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -108,6 +130,28 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
         "qwen3_moe",
         {**EXPERTS, "num_experts": 6, "moe_intermediate_size": 32, "mlp_only_layers": [0]},
     ),
+    "deepseek-v2": (
+        "deepseek_v2",
+        {
+            **LATENT,
+            **yarn(0.707, 0.707),
+            "topk_method": "group_limited_greedy",
+            "routed_scaling_factor": 3.0,
+        },
+    ),
+    "deepseek-v2-lite": ("deepseek_v2", {**LATENT, **yarn(0.707, 0.707), "q_lora_rank": None}),
+    "deepseek-v3": ("deepseek_v3", {**LATENT, **yarn(1.0, 1.0)}),
+    "deepseek-v3-halves": (
+        "deepseek_v3",
+        {
+            **LATENT,
+            **yarn(1.3, 0.6),
+            "rope_interleave": False,
+            "norm_topk_prob": False,
+            "first_k_dense_replace": 0,
+            "rms_norm_eps": 0.01,
+        },
+    ),
     "lfm2": (
         "lfm2",
         {
@@ -122,6 +166,12 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "gpt-neox-serial": ("gpt_neox", {"intermediate_size": 160, "use_parallel_residual": False}),
     "gpt2": ("gpt2", {}),
     "gpt-neo": ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 33}),
+}
+# Cases that are also checked in FP8, with the rows and columns in a block. `transformers` needs
+# blocks that divide every matrix.
+FP8: dict[str, tuple[str, list[int]]] = {
+    "deepseek-v3-fp8": ("deepseek-v3", [2, 4]),
+    "qwen3-fp8": ("qwen3", [4, 4]),
 }
 
 
@@ -147,3 +197,25 @@ def build(name: str, folder: Path) -> list[tuple[str, list[int], float]]:
     del saved
     save_file(weights, path, metadata={"format": "pt"})
     return tensors
+
+
+def build_fp8(name: str, folder: Path) -> None:
+    """Saves case `name` of `FP8`: the layers' projections in E4M3, with a scale for each block."""
+    case, (height, width) = FP8[name]
+    build(case, folder)
+    path = folder / "model.safetensors"
+    weights = {key: tensor.clone() for key, tensor in load_file(path).items()}
+    for key in [key for key in weights if "_proj" in key]:
+        rows, cols = weights[key].shape
+        blocks = weights[key].reshape(rows // height, height, cols // width, width)
+        scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+        weights[key] = (blocks / scales).to(torch.float8_e4m3fn).reshape(rows, cols)
+        weights[f"{key}_scale_inv"] = scales[:, 0, :, 0].contiguous()
+    save_file(weights, path, metadata={"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [height, width],
+    }
+    (folder / "config.json").write_text(json.dumps(config))

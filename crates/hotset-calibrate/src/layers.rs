@@ -5,7 +5,7 @@
 //! those before it, and is then rounded.
 
 use faer::Mat;
-use hotset_format::{Checkpoint, Precision, Role, Step, Weight};
+use hotset_format::{Checkpoint, Precision, Projections, Role, Step, Weight};
 use hotset_runtime::{Reference, Rows};
 
 use crate::{
@@ -19,7 +19,7 @@ use crate::{
 struct Input {
     curvature: Curvature,
     /// The original's input less this one, times this one. Experts have none, as the two models
-    /// may route a token differently.
+    /// may route a token differently; nor has latent attention, with its input for each head.
     drift: Option<Mat<f32>>,
 }
 
@@ -31,6 +31,14 @@ impl Input {
         let moments = outer_sum((cols, |at: usize| x[at].iter().copied()), x, importance);
         Ok(Self { curvature: Curvature::new(moments, x.len())?, drift })
     }
+}
+
+/// Whether a matrix reads something other than the one before it in its step does.
+fn has_new_input(role: Role) -> bool {
+    matches!(
+        role,
+        Role::ExpertGate | Role::ExpertDown | Role::QueryUp | Role::KeyUp | Role::ValueUp
+    )
 }
 
 fn difference<'a>(
@@ -81,9 +89,13 @@ impl Shrinker<'_> {
             let errors: Option<Rows> =
                 adds_directly.then(|| (0..evenly.len()).map(error).collect());
 
-            let (is_dense, mut original_input) = (!matches!(step, Step::Experts(_)), None);
+            let has_one_input = match step {
+                Step::Attention(step) => matches!(step.projections, Projections::Direct(_)),
+                _ => !matches!(step, Step::Experts(_)),
+            };
+            let mut original_input = None;
             reference.step(step, &mut original, &mut |weight, x| {
-                if is_dense {
+                if has_one_input {
                     original_input.get_or_insert_with(|| x.to_vec());
                 }
                 original_product(weight, x)
@@ -98,7 +110,7 @@ impl Shrinker<'_> {
 
             let (mut shared, mut outcome) = (None, Ok(()));
             reference.step(step, &mut rounded, &mut |weight, x| {
-                shared.take_if(|_| matches!(weight.role, Role::ExpertGate | Role::ExpertDown));
+                shared.take_if(|_| has_new_input(weight.role));
                 if self.is_rounded(weight, model.tensor(weight).dtype())
                     && !x.is_empty()
                     && outcome.is_ok()

@@ -1,12 +1,13 @@
 //! How a file names and arranges the tensors that a program asks for.
 
-use crate::{Role, Weight};
+use crate::{ModelSpec, Role, Weight};
 
 /// One stored tensor, and the roles whose rows it holds.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Binding {
     /// Without `.weight` or `.bias`. `{l}` stands for the layer and `{e}` for the expert; a name
-    /// for experts that has no `{e}` holds them all, one after another.
+    /// for experts that has no `{e}` holds them all, one after another, and so does one for heads.
+    /// A name that ends in `bias` is complete.
     pub name: &'static str,
     pub roles: &'static [Role],
     pub arrangement: Arrangement,
@@ -20,6 +21,8 @@ pub(crate) enum Arrangement {
     Transposed,
     /// For each head, its rows of each role.
     ByHead,
+    /// As `Stacked`, with only the first role stored inputs by outputs.
+    FirstTransposed,
 }
 
 pub(crate) const fn bind(name: &'static str, roles: &'static [Role]) -> Binding {
@@ -33,13 +36,15 @@ impl Binding {
 
     pub fn name_for(&self, weight: &Weight, suffix: &str) -> String {
         let name = self.name.replace("{l}", &weight.layer.to_string());
-        format!("{}.{suffix}", name.replace("{e}", &weight.expert.to_string()))
+        let name = name.replace("{e}", &weight.expert.to_string());
+        if suffix == "weight" && name.ends_with("bias") { name } else { format!("{name}.{suffix}") }
     }
 
-    pub fn stacks_experts(&self) -> bool {
-        let of_expert =
-            matches!(self.roles[0], Role::ExpertGate | Role::ExpertUp | Role::ExpertDown);
-        of_expert && !self.name.contains("{e}")
+    /// Whether it holds every expert's matrix, or every head's.
+    pub fn stacks_siblings(&self) -> bool {
+        use Role::*;
+        matches!(self.roles[0], ExpertGate | ExpertUp | ExpertDown | KeyUp | ValueUp)
+            && !self.name.contains("{e}")
     }
 }
 
@@ -103,14 +108,38 @@ pub(crate) const GGUF_NAMES: &[Binding] = &[
     bind("output", &[Role::Head]),
 ];
 
-/// Where row `row` of the queries or keys goes when pairs that rotate together are made adjacent.
-pub(crate) fn interleaved_row(row: usize, head_dim: usize, rotary_dims: usize) -> usize {
-    let (head, element, half) = (row - row % head_dim, row % head_dim, rotary_dims / 2);
-    if element >= rotary_dims { row } else { head + 2 * (element % half) + element / half }
+/// Which rows of a weight rotate: `dims` of each head, from `first` on.
+#[derive(Clone, Copy)]
+pub(crate) struct Rotating {
+    head_dim: usize,
+    first: usize,
+    dims: usize,
 }
 
-/// The inverse of [`interleaved_row`].
-pub(crate) fn split_row(row: usize, head_dim: usize, rotary_dims: usize) -> usize {
-    let (head, element, half) = (row - row % head_dim, row % head_dim, rotary_dims / 2);
-    if element >= rotary_dims { row } else { head + element % 2 * half + element / 2 }
+impl Rotating {
+    pub fn of(spec: &ModelSpec, weight: &Weight) -> Option<Self> {
+        let dims = spec.ropes.first()?.dims;
+        let (head_dim, first) = match (weight.role, spec.latent) {
+            (Role::Query | Role::QueryUp, Some(sizes)) => (sizes.query_dim(), sizes.plain_dim),
+            (Role::Latent, Some(sizes)) => (weight.rows, sizes.rank),
+            (Role::Query | Role::Key | Role::QueryNorm | Role::KeyNorm, _) => (spec.head_dim, 0),
+            _ => return None,
+        };
+        Some(Self { head_dim, first, dims })
+    }
+
+    /// Where `row` goes when pairs that rotate together are made adjacent.
+    pub fn interleaved_row(self, row: usize) -> usize {
+        self.moved(row, |element, half| 2 * (element % half) + element / half)
+    }
+
+    /// The inverse of [`Self::interleaved_row`].
+    pub fn split_row(self, row: usize) -> usize {
+        self.moved(row, |element, half| element % 2 * half + element / 2)
+    }
+
+    fn moved(self, row: usize, to: impl Fn(usize, usize) -> usize) -> usize {
+        let element = (row % self.head_dim).checked_sub(self.first).filter(|at| *at < self.dims);
+        element.map_or(row, |element| row - element + to(element, self.dims / 2))
+    }
 }

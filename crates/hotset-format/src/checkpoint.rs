@@ -7,7 +7,7 @@ use std::{
 
 use crate::{
     DType, ModelSpec, Program, Result, Role, Tensor, Weight,
-    binding::{Arrangement, Binding, split_row},
+    binding::{Arrangement, Binding, Rotating},
     config::Config,
     error::{invalid, unsupported},
     family::Family,
@@ -36,7 +36,7 @@ impl Precision {
     /// The type that `weight` takes, given the one that it is stored in.
     pub fn dtype_of(self, weight: &Weight, stored: DType) -> DType {
         match weight.role {
-            _ if weight.is_norm() => DType::F32,
+            _ if weight.is_vector() => DType::F32,
             Role::Router | Role::ConvolutionTaps | Role::Positions => DType::F32,
             Role::Embedding | Role::Head => self.head_dtype.unwrap_or(match self.dtype {
                 Some(float) if float.block_len() == 1 => float,
@@ -67,7 +67,10 @@ impl Checkpoint {
     pub(crate) fn new(config: &Config, store: &Store, files: Vec<PathBuf>) -> Result<Self> {
         let family = Family::of(config)?;
         let mut spec = family.spec(config)?;
-        let mut finder = Finder { family, gguf: config.from_gguf, store, used: HashSet::new() };
+        let gguf = config.from_gguf;
+        let interleaved =
+            if gguf { family.gguf_interleaves } else { (family.interleaves)(config)? };
+        let mut finder = Finder { family, gguf, interleaved, store, used: HashSet::new() };
         let head = Weight { role: Role::Head, ..spec.lower().embedding };
         spec.tied_head = (spec.tied_head || finder.gguf) && finder.binding(&head).is_err();
 
@@ -85,9 +88,6 @@ impl Checkpoint {
         let leftover = |name: &&String| !finder.used.contains(name.as_str());
         if let Some(name) = store.keys().filter(leftover).min().filter(|_| finder.gguf) {
             return Err(unsupported!("the tensor `{name}` is for a feature that is not supported"));
-        }
-        if let Some(weight) = biases.keys().find(|weight| !takes_bias(&spec, weight)) {
-            return Err(unsupported!("a bias on {:?} is not supported", weight.role));
         }
         let first_expert = |weight: &Weight| tensors[&Weight { expert: 0, ..*weight }].dtype();
         if let Some(weight) = weights.iter().find(|w| tensors[w].dtype() != first_expert(w)) {
@@ -155,6 +155,7 @@ fn takes_bias(spec: &ModelSpec, weight: &Weight) -> bool {
     match weight.role {
         _ if weight.is_norm() => spec.norm == crate::NormKind::Layer,
         Role::Embedding | Role::Positions | Role::Head | Role::ConvolutionTaps => false,
+        Role::KeyUp | Role::ValueUp | Role::RouterBias => false,
         _ => true,
     }
 }
@@ -162,6 +163,8 @@ fn takes_bias(spec: &ModelSpec, weight: &Weight) -> bool {
 struct Finder<'a> {
     family: &'static Family,
     gguf: bool,
+    /// Whether the file has the elements that rotate together side by side.
+    interleaved: bool,
     store: &'a Store,
     used: HashSet<&'a str>,
 }
@@ -196,8 +199,16 @@ impl<'a> Finder<'a> {
         };
         self.used.insert(name);
         let is_bias = suffix == "bias";
-        if (is_bias || weight.is_norm()) && stored.dtype().block_len() > 1 {
+        if (is_bias || weight.is_vector()) && stored.dtype().block_len() > 1 {
             return Err(unsupported!("`{name}` must be stored as floats, not {}", stored.dtype()));
+        }
+        if is_bias && !takes_bias(spec, weight) {
+            return Err(unsupported!("a bias on {:?} is not supported", weight.role));
+        }
+        // Their rows are read one at a time, where they lie.
+        let is_table = matches!(weight.role, Role::Embedding | Role::Positions | Role::Head);
+        if is_table && stored.is_scaled() {
+            return Err(unsupported!("`{name}` must be stored in 16 or 32 bits, not FP8"));
         }
         let stored = match binding.arrangement {
             _ if is_bias => stored.as_column(),
@@ -205,17 +216,22 @@ impl<'a> Finder<'a> {
             _ => stored.clone(),
         };
 
-        let outputs = |w: &Weight| if is_bias && w.is_norm() { w.cols } else { w.rows };
+        let is_flipped = |w: &Weight| {
+            binding.arrangement == Arrangement::FirstTransposed && w.role == binding.roles[0]
+        };
+        let outputs =
+            |w: &Weight| if is_bias && w.is_norm() || is_flipped(w) { w.cols } else { w.rows };
+        let inputs = if is_flipped(weight) { weight.rows } else { weight.cols };
         let siblings = |role| siblings(sorted_weights, weight.layer, role);
         let rows_of = |role: &Role| siblings(*role).first().map_or(outputs(weight), outputs);
         let before: usize =
             binding.roles.iter().take_while(|role| **role != weight.role).map(rows_of).sum();
         let together: usize = binding.roles.iter().map(rows_of).sum();
-        let (experts, expert) = match binding.stacks_experts() {
+        let (experts, expert) = match binding.stacks_siblings() {
             true => (siblings(weight.role).len(), weight.expert),
             false => (1, 0),
         };
-        let expected = (experts * together, if is_bias { 1 } else { weight.cols });
+        let expected = (experts * together, if is_bias { 1 } else { inputs });
         if (stored.rows(), stored.cols()) != expected {
             let ((rows, cols), found) = (expected, (stored.rows(), stored.cols()));
             return Err(invalid!(
@@ -230,11 +246,13 @@ impl<'a> Finder<'a> {
             let (stride, offset) = (together / spec.kv_heads, before / spec.kv_heads);
             let own = rows / spec.kv_heads;
             stored.select((0..rows).map(|row| row / own * stride + offset + row % own))
+        } else if is_flipped(weight) {
+            stored.slice(first..first + rows).transposed()
         } else {
             stored.slice(first..first + rows)
         };
-        let tensor = match split_dims(self.family, spec, weight, self.gguf) {
-            Some(dims) => tensor.reordered(|at| split_row(at, spec.head_dim, dims)),
+        let tensor = match Rotating::of(spec, weight).filter(|_| !self.interleaved) {
+            Some(rotating) => tensor.reordered(|at| rotating.split_row(at)),
             None => tensor,
         };
         let offset_norm =
@@ -248,23 +266,9 @@ impl<'a> Finder<'a> {
     }
 }
 
-/// The weights of one role in one layer: one for each expert, or else one or none.
+/// The weights of one role in one layer: one for each expert or head, or else one or none.
 pub(crate) fn siblings(sorted_weights: &[Weight], layer: usize, role: Role) -> &[Weight] {
     let start = sorted_weights.partition_point(|w| (w.layer, w.role) < (layer, role));
     let end = sorted_weights.partition_point(|w| (w.layer, w.role) <= (layer, role));
     &sorted_weights[start..end]
-}
-
-/// If a file keeps the rotating pairs of `weight` apart, how many elements of a head rotate.
-pub(crate) fn split_dims(
-    family: &Family,
-    spec: &ModelSpec,
-    weight: &Weight,
-    gguf: bool,
-) -> Option<usize> {
-    let rotates = matches!(weight.role, Role::Query | Role::Key | Role::QueryNorm | Role::KeyNorm);
-    spec.ropes
-        .first()
-        .map(|rope| rope.dims)
-        .filter(|_| rotates && !(gguf && family.gguf_interleaves))
 }

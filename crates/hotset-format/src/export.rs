@@ -1,17 +1,14 @@
 //! A checkpoint to a GGUF file that llama.cpp reads too.
 
-use std::{
-    collections::HashSet,
-    io::{self, BufWriter, Write},
-    path::Path,
-};
+use std::{collections::HashSet, io, path::Path};
 
+use bytesize::ByteSize;
 use tempfile::NamedTempFile;
 
 use crate::{
     Activation, Checkpoint, DType, Error, ModelSpec, Precision, Result, Tensor, TextSpec, Weight,
-    binding::interleaved_row,
-    checkpoint::{Store, siblings, split_dims},
+    binding::Rotating,
+    checkpoint::{Store, siblings},
     config::Config,
     error::{invalid, unsupported},
     family::Family,
@@ -21,7 +18,8 @@ use crate::{
 /// Writes `checkpoint` to `path`, which holds its old contents until the new ones are complete.
 ///
 /// The tokenizer of `text` must be a vocabulary. A matrix whose rows are not whole blocks cannot
-/// be stored in a block format, and is written as f16.
+/// be stored in a block format, and is written as f16. The work is done on all cores, in a few
+/// megabytes for each, whatever the model's size.
 pub fn export(
     checkpoint: &Checkpoint,
     text: &TextSpec,
@@ -29,16 +27,25 @@ pub fn export(
     path: &Path,
 ) -> Result<()> {
     let (metadata, entries) = lay_out(checkpoint, text, precision, path)?;
-    let write = || {
-        let partial = partial_beside(path)?;
-        let mut out = BufWriter::with_capacity(1 << 20, partial.as_file());
-        gguf::writer::write(&mut out, &metadata, &entries)?;
-        out.flush()?;
-        drop(out);
-        partial.as_file().sync_all()?;
-        partial.persist(path).map(drop).map_err(|failure| failure.error)
+    let failed = Error::io("write", path);
+    let partial = partial_beside(path).map_err(&failed)?;
+    check_room(partial.path(), gguf::writer::file_size(&metadata, &entries) as u64)
+        .map_err(&failed)?;
+    gguf::writer::write((partial.as_file(), path), &metadata, &entries)?;
+    partial.as_file().sync_all().map_err(&failed)?;
+    partial.persist(path).map(drop).map_err(|failure| failed(failure.error))
+}
+
+/// Refuses at once what would fill the disk hours later.
+fn check_room(path: &Path, needed: u64) -> io::Result<()> {
+    // Some file systems cannot tell, and say that they have no size.
+    let disk = fs4::statvfs(path).ok().filter(|disk| disk.total_space() > 0);
+    let Some(free) = disk.map(|disk| disk.available_space()).filter(|free| *free < needed) else {
+        return Ok(());
     };
-    write().map_err(Error::io("write", path))
+    let [needed, free] = [needed, free].map(|bytes| ByteSize(bytes).display().iec());
+    let problem = format!("it needs {needed}, and the disk has {free} free");
+    Err(io::Error::new(io::ErrorKind::StorageFull, problem))
 }
 
 /// The size of the file that [`export`] would write, or its refusal. Call it before long work.
@@ -157,9 +164,9 @@ fn entries(checkpoint: &Checkpoint, precision: Precision) -> Result<Vec<Entry>> 
         if parts.iter().any(|part| part.dtype() != dtype) && !DType::WRITABLE.contains(&dtype) {
             return Err(unsupported!("the parts of `{name}` differ in type; name a dtype"));
         }
-        let shape = if weight.is_norm() {
+        let shape = if weight.is_vector() {
             vec![weight.cols]
-        } else if binding.stacks_experts() {
+        } else if binding.stacks_siblings() {
             vec![held.len(), weight.rows, weight.cols]
         } else {
             vec![rows, weight.cols]
@@ -176,8 +183,19 @@ fn entries(checkpoint: &Checkpoint, precision: Precision) -> Result<Vec<Entry>> 
 }
 
 fn in_gguf_order(checkpoint: &Checkpoint, weight: &Weight, tensor: &Tensor) -> Tensor {
-    match split_dims(checkpoint.family, &checkpoint.spec, weight, true) {
-        Some(dims) => tensor.reordered(|at| interleaved_row(at, checkpoint.spec.head_dim, dims)),
+    match Rotating::of(&checkpoint.spec, weight).filter(|_| !checkpoint.family.gguf_interleaves) {
+        Some(rotating) => tensor.reordered(|at| rotating.interleaved_row(at)),
         None => tensor.clone(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_file_larger_than_the_disk_is_refused_with_both_sizes() {
+        let folder = tempfile::tempdir().unwrap();
+        super::check_room(folder.path(), 1).unwrap();
+        let error = super::check_room(folder.path(), 1 << 60).unwrap_err().to_string();
+        assert!(error.starts_with("it needs 1.0 EiB, and the disk has "), "{error}");
     }
 }

@@ -9,7 +9,7 @@ use safetensors::{Dtype, tensor::Metadata};
 use serde_json::Value;
 
 use crate::{
-    Checkpoint, DType, Error, Result, SamplingDefaults, Tensor, TextSpec, TokenizerData,
+    Checkpoint, DType, Error, ModelSpec, Result, SamplingDefaults, Tensor, TextSpec, TokenizerData,
     TokenizerJson,
     checkpoint::Store,
     config::Config,
@@ -17,6 +17,7 @@ use crate::{
     family::Family,
     limits, sentencepiece,
     storage::Storage,
+    tensor::fp8,
     text::read_text,
 };
 
@@ -64,12 +65,39 @@ pub fn shard_names(index: &Path) -> Result<Vec<String>> {
 }
 
 pub(crate) fn config(folder: &Path) -> Result<Config> {
-    let config_path = folder.join("config.json");
-    let config = read_config(&config_path)?.ok_or_else(|| {
-        invalid!("{} has no config.json; name a checkpoint folder or a GGUF file", folder.display())
+    Ok(supported(&folder.join("config.json"))?.0)
+}
+
+fn supported(path: &Path) -> Result<(Config, ModelSpec)> {
+    let config = read_config(path)?.ok_or_else(|| {
+        let folder = path.parent().unwrap_or(path).display();
+        invalid!("{folder} has no config.json; name a checkpoint folder or a GGUF file")
     })?;
     let spec = Family::of(&config).and_then(|family| family.spec(&config));
-    spec.map(|_| config).map_err(|error| error.in_file(&config_path))
+    spec.map(|spec| (config, spec)).map_err(|error| error.in_file(path))
+}
+
+/// Pickled ones count, so that their owner is told how to convert them.
+pub(crate) fn has_weights(folder: &Path) -> bool {
+    let names = [WEIGHTS_FILE, SHARD_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json"];
+    names.iter().any(|name| folder.join(name).exists())
+}
+
+/// The spec in the config at `path`, and the type that its matrices would run in.
+pub(crate) fn outline(path: &Path) -> Result<(ModelSpec, DType)> {
+    let (config, spec) = supported(path)?;
+    let named = config.get("dtype").or(config.get("torch_dtype"));
+    let dtype = match named.map_or(Some("float32"), Value::as_str) {
+        _ if fp8::block_size(&config)?.is_some() => DType::BF16,
+        Some("bfloat16") => DType::BF16,
+        Some("float16") => DType::F16,
+        Some("float32") => DType::F32,
+        _ => {
+            let named = named.map(Value::to_string).unwrap_or_default();
+            return Err(unsupported!("the dtype {named:.80} is not supported").in_file(path));
+        }
+    };
+    Ok((spec, dtype))
 }
 
 pub(crate) fn checkpoint(folder: &Path) -> Result<Checkpoint> {
@@ -82,17 +110,25 @@ pub(crate) fn checkpoint(folder: &Path) -> Result<Checkpoint> {
     } else {
         return Err(unsupported!("{} has no {WEIGHTS_FILE}; {PICKLE_ADVICE}", folder.display()));
     };
-    let (mut store, mut files) = (Store::new(), Vec::new());
+    let (mut store, mut codes, mut files) = (Store::new(), Vec::new(), Vec::new());
     for path in names.iter().map(|name| folder.join(name)) {
         let storage = Storage::map(&path)?;
-        read_safetensors(&storage, &mut store).map_err(|error| error.in_file(&path))?;
+        read_safetensors(&storage, &mut store, &mut codes).map_err(|error| error.in_file(&path))?;
         files.push(path);
     }
     files.extend(TEXT_FILES.iter().chain([&SHARD_INDEX]).map(|name| folder.join(name)));
-    Checkpoint::new(&config, &store, files).map_err(|error| error.in_file(folder))
+    // Only now, as a matrix and its scales can lie in different shards.
+    fp8::attach_scales(&config, codes, &mut store)
+        .and_then(|()| Checkpoint::new(&config, &store, files))
+        .map_err(|error| error.in_file(folder))
 }
 
-fn read_safetensors(storage: &std::sync::Arc<Storage>, store: &mut Store) -> Result<()> {
+/// FP8 matrices go to `codes`.
+fn read_safetensors(
+    storage: &std::sync::Arc<Storage>,
+    store: &mut Store,
+    codes: &mut Vec<(String, fp8::Codes)>,
+) -> Result<()> {
     let bytes = storage.bytes();
     let (size, rest) = bytes.split_first_chunk().ok_or(Error::cut_short(8, bytes.len()))?;
     let size =
@@ -102,23 +138,33 @@ fn read_safetensors(storage: &std::sync::Arc<Storage>, store: &mut Store) -> Res
     let metadata: Metadata = serde_json::from_slice(header)
         .map_err(|e| invalid!("a damaged safetensors header: {e}"))?;
     let tensors = metadata.tensors();
-    within("the number of tensors", (store.len() + tensors.len()) as u64, limits::TENSORS)?;
+    within(
+        "the number of tensors",
+        (store.len() + codes.len() + tensors.len()) as u64,
+        limits::TENSORS,
+    )?;
     let needed = metadata.data_len().saturating_add(8 + size);
     if needed > bytes.len() {
         return Err(Error::cut_short(needed, bytes.len()));
     }
     for (name, info) in tensors {
+        let offset = 8 + size + info.data_offsets.0;
         let dtype = match info.dtype {
             Dtype::F32 => DType::F32,
             Dtype::F16 => DType::F16,
             Dtype::BF16 => DType::BF16,
+            Dtype::F8_E4M3 if name.ends_with(".weight") => {
+                codes.push((name, fp8::Codes::stored(storage, offset, &info.shape)?));
+                continue;
+            }
             other if name.ends_with(".weight") => {
-                return Err(unsupported!("`{name}` is {other}; only F32, F16 and BF16 are read"));
+                return Err(unsupported!(
+                    "`{name}` is {other}; only F32, F16, BF16 and F8_E4M3 are read"
+                ));
             }
             // Masks and other buffers.
             _ => continue,
         };
-        let offset = 8 + size + info.data_offsets.0;
         store.insert(name, Tensor::stored(storage, offset, dtype, &info.shape)?);
     }
     Ok(())

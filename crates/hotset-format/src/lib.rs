@@ -31,6 +31,7 @@ mod folder;
 mod gguf;
 pub mod limits;
 mod llama2c;
+mod lower;
 mod program;
 mod reader;
 mod rope;
@@ -50,12 +51,15 @@ pub use export::{export, export_size};
 pub use folder::{PICKLE_ADVICE, SHARD_INDEX, TEXT_FILES, WEIGHTS_FILE, shard_names};
 pub use gguf::split_names;
 pub use program::{
-    Attention, Convolution, Experts, Input, Program, Project, Role, Step, Up, Weight,
+    Attention, Convolution, Experts, Input, LatentProjections, Program, Project, Projections, Role,
+    Step, Up, Weight,
 };
 pub use reader::Reader;
 pub use rope::{Rope, RopeScaling};
 pub use source::Source;
-pub use spec::{Activation, FeedForward, Layer, Mixer, ModelSpec, NormKind};
+pub use spec::{
+    Activation, FeedForward, Groups, Latent, Layer, Mixer, ModelSpec, NormKind, Routing, Scoring,
+};
 pub use tensor::Tensor;
 pub use text::{
     SamplingDefaults, TextSpec, TokenKind, TokenizerData, TokenizerJson, Vocabulary, VocabularyKind,

@@ -1,6 +1,6 @@
 //! The short list of coarse steps that every back end executes.
 
-use crate::{FeedForward, Mixer, ModelSpec, binding::CONVOLUTION_IN};
+use crate::Routing;
 
 /// What a tensor is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -14,6 +14,13 @@ pub enum Role {
     Value,
     QueryNorm,
     KeyNorm,
+    QueryDown,
+    QueryDownNorm,
+    QueryUp,
+    Latent,
+    LatentNorm,
+    KeyUp,
+    ValueUp,
     AttentionOut,
     ConvolutionGateIn,
     ConvolutionGateOut,
@@ -26,7 +33,11 @@ pub enum Role {
     Up,
     Down,
     FeedForwardPostNorm,
+    SharedGate,
+    SharedUp,
+    SharedDown,
     Router,
+    RouterBias,
     ExpertGate,
     ExpertUp,
     ExpertDown,
@@ -42,7 +53,7 @@ pub struct Weight {
     pub layer: usize,
     /// What it is for.
     pub role: Role,
-    /// Its expert; zero for a tensor outside the experts.
+    /// Its expert, or for [`Role::KeyUp`] and [`Role::ValueUp`] its head; otherwise zero.
     pub expert: usize,
     /// Outputs.
     pub rows: usize,
@@ -55,7 +66,15 @@ impl Weight {
     pub fn is_norm(&self) -> bool {
         use Role::*;
         matches!(self.role, MixerNorm | MixerPostNorm | QueryNorm | KeyNorm | FinalNorm)
-            || matches!(self.role, FeedForwardNorm | FeedForwardPostNorm)
+            || matches!(
+                self.role,
+                FeedForwardNorm | FeedForwardPostNorm | QueryDownNorm | LatentNorm
+            )
+    }
+
+    /// Whether it is one row, which is kept in f32.
+    pub fn is_vector(&self) -> bool {
+        self.is_norm() || self.role == Role::RouterBias
     }
 }
 
@@ -95,8 +114,8 @@ pub enum Step<M = Weight, V = Weight> {
 pub struct Attention<M = Weight, V = Weight> {
     /// Of the input.
     pub norm: V,
-    /// Queries, keys and values.
-    pub projections: [M; 3],
+    /// To queries, keys and values.
+    pub projections: Projections<M, V>,
     /// Of each query head and each key head.
     pub head_norms: Option<[V; 2]>,
     /// Index into [`ModelSpec::ropes`].
@@ -105,6 +124,41 @@ pub struct Attention<M = Weight, V = Weight> {
     pub window: Option<usize>,
     /// How many attention steps come before this one.
     pub slot: usize,
+}
+
+/// How an [`Attention`] step comes by its queries, keys and values.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Projections<M = Weight, V = Weight> {
+    /// A matrix for each, in that order.
+    Direct([M; 3]),
+    /// Through a latent that all heads share.
+    Latent(LatentProjections<M, V>),
+}
+
+/// Attention with the sizes in [`ModelSpec::latent`](crate::ModelSpec::latent). Keys and values are
+/// never expanded: each head's query is taken to the latent's space, and its result out of it.
+///
+/// ```text
+/// [c, k]  = latent · x                  c = norm(c)
+/// [p, r]  = a head of query · x         or of up · norm(query · x)
+/// key     = [k, c]                      the first elements rotate
+/// query   = [r, keys[head] · p]         likewise
+/// result  = values[head] · (the attention-weighted sum of c)
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+pub struct LatentProjections<M = Weight, V = Weight> {
+    /// To the query heads, or to the input of `query_up`.
+    pub query: M,
+    /// To the latent, and then the rotating part of the key.
+    pub latent: M,
+    /// Of the latent.
+    pub latent_norm: V,
+    /// A norm, and a matrix to the query heads.
+    pub query_up: Option<(V, M)>,
+    /// For each head, from the plain part of its query to the latent's space.
+    pub keys: Vec<M>,
+    /// For each head, from the latent's space to its result.
+    pub values: Vec<M>,
 }
 
 /// Norm, project to `b`, `c` and `x`, and give `c` times the causal convolution of `b * x`.
@@ -162,8 +216,10 @@ pub struct Experts<M = Weight, V = Weight> {
     pub experts: Vec<[M; 3]>,
     /// How many a token uses.
     pub active: usize,
-    /// Whether the chosen weights are scaled to sum to one.
-    pub renormalize: bool,
+    /// How they are chosen and weighted.
+    pub routing: Routing,
+    /// Added to the scores that choose them, but not to their weights.
+    pub bias: Option<V>,
 }
 
 impl<M, V> Step<M, V> {
@@ -176,7 +232,17 @@ impl<M, V> Step<M, V> {
         match self {
             Self::Attention(step) => Step::Attention(Attention {
                 norm: vector(&step.norm),
-                projections: step.projections.each_ref().map(matrix),
+                projections: match &step.projections {
+                    Projections::Direct(all) => Projections::Direct(all.each_ref().map(matrix)),
+                    Projections::Latent(all) => Projections::Latent(LatentProjections {
+                        query: matrix(&all.query),
+                        latent: matrix(&all.latent),
+                        latent_norm: vector(&all.latent_norm),
+                        query_up: all.query_up.as_ref().map(|(n, up)| (vector(n), matrix(up))),
+                        keys: all.keys.iter().map(&mut matrix).collect(),
+                        values: all.values.iter().map(matrix).collect(),
+                    }),
+                },
                 head_norms: step.head_norms.as_ref().map(|norms| norms.each_ref().map(vector)),
                 rope: step.rope,
                 window: step.window,
@@ -201,9 +267,10 @@ impl<M, V> Step<M, V> {
             Self::Experts(step) => Step::Experts(Experts {
                 norm: vector(&step.norm),
                 router: matrix(&step.router),
+                bias: step.bias.as_ref().map(vector),
                 experts: step.experts.iter().map(|e| e.each_ref().map(&mut matrix)).collect(),
                 active: step.active,
-                renormalize: step.renormalize,
+                routing: step.routing,
             }),
         }
     }
@@ -229,88 +296,9 @@ impl Program {
         weights.dedup();
         weights
     }
-}
 
-impl ModelSpec {
-    /// Lowers the spec into steps.
-    pub fn lower(&self) -> Program {
-        let weight = |role, rows, cols| Weight { layer: 0, role, expert: 0, rows, cols };
-        let mut steps = Vec::new();
-        for layer in 0..self.layers.len() {
-            let [mixer, mixed] = self.lower_mixer(layer);
-            let (feed_forward, down) = self.lower_feed_forward(layer);
-            steps.push(mixer);
-            steps.extend(match self.parallel_residual {
-                true => [feed_forward, mixed],
-                false => [mixed, feed_forward],
-            });
-            steps.extend(down);
-        }
-        let embedding = weight(Role::Embedding, self.vocab, self.width);
-        let positions = weight(Role::Positions, self.context, self.width);
-        Program {
-            embedding,
-            positions: self.learned_positions.then_some(positions),
-            steps,
-            final_norm: weight(Role::FinalNorm, 1, self.width),
-            head: if self.tied_head { embedding } else { Weight { role: Role::Head, ..embedding } },
-        }
-    }
-
-    fn lower_mixer(&self, layer: usize) -> [Step; 2] {
-        let weight = |role, rows, cols| Weight { layer, role, expert: 0, rows, cols };
-        let (width, mixer) = (self.width, self.layers[layer].mixer);
-        let same_kind = |other: &&crate::Layer| {
-            std::mem::discriminant(&other.mixer) == std::mem::discriminant(&mixer)
-        };
-        let slot = self.layers[..layer].iter().filter(same_kind).count();
-        let norm = weight(Role::MixerNorm, 1, width);
-        let (step, matrix) = match mixer {
-            Mixer::Attention { window, rope } => {
-                let (queries, keys) = (self.heads * self.head_dim, self.kv_heads * self.head_dim);
-                let projections = [(Role::Query, queries), (Role::Key, keys), (Role::Value, keys)]
-                    .map(|(role, rows)| weight(role, rows, width));
-                let head_norms =
-                    [Role::QueryNorm, Role::KeyNorm].map(|r| weight(r, 1, self.head_dim));
-                let head_norms = self.head_norms.then_some(head_norms);
-                let step = Attention { norm, projections, head_norms, rope, window, slot };
-                (Step::Attention(step), weight(Role::AttentionOut, width, queries))
-            }
-            Mixer::Convolution { taps } => {
-                let projections = CONVOLUTION_IN.map(|role| weight(role, width, width));
-                let taps = weight(Role::ConvolutionTaps, width, taps);
-                let step = Convolution { norm, projections, taps, slot };
-                (Step::Convolution(step), weight(Role::ConvolutionOut, width, width))
-            }
-        };
-        let post_norm = self.post_norms.then(|| weight(Role::MixerPostNorm, 1, width));
-        [step, Step::Project(Project { input: Input::Mixed, matrix, post_norm })]
-    }
-
-    fn lower_feed_forward(&self, layer: usize) -> (Step, Option<Step>) {
-        let weight = |role, rows, cols| Weight { layer, role, expert: 0, rows, cols };
-        let (width, norm) = (self.width, weight(Role::FeedForwardNorm, 1, self.width));
-        match self.layers[layer].feed_forward {
-            FeedForward::Dense { hidden } => {
-                let gate = self.gated.then(|| weight(Role::Gate, hidden, width));
-                let down = Project {
-                    input: Input::Hidden,
-                    matrix: weight(Role::Down, width, hidden),
-                    post_norm: self.post_norms.then(|| weight(Role::FeedForwardPostNorm, 1, width)),
-                };
-                let up = weight(Role::Up, hidden, width);
-                (Step::Up(Up { norm, gate, up }), Some(Step::Project(down)))
-            }
-            FeedForward::Experts { hidden, count, active, renormalize } => {
-                let matrices = [
-                    weight(Role::ExpertGate, hidden, width),
-                    weight(Role::ExpertUp, hidden, width),
-                    weight(Role::ExpertDown, width, hidden),
-                ];
-                let experts = (0..count).map(|expert| matrices.map(|m| Weight { expert, ..m }));
-                let (experts, router) = (experts.collect(), weight(Role::Router, count, width));
-                (Step::Experts(Experts { norm, router, experts, active, renormalize }), None)
-            }
-        }
+    /// How many values those have. Biases are left out, since only a checkpoint tells of them.
+    pub fn parameters(&self) -> u64 {
+        self.weights().iter().map(|weight| weight.rows as u64 * weight.cols as u64).sum()
     }
 }

@@ -99,10 +99,13 @@ impl Rope {
             // Early Phi-3 configs say `yarn` for LongRoPE.
             "yarn" if config.get("short_factor").is_none() => {
                 config.refuse_unless("truncate", true)?;
-                config.refuse("mscale_all_dim")?;
                 let turns =
                     [config.positive_or("beta_fast", 32.0)?, config.positive_or("beta_slow", 1.0)?];
-                let magnitude = 1.0 + 0.1 * factor.max(1.0).ln();
+                let growth = |mscale: f64| 1.0 + 0.1 * mscale as f32 * factor.max(1.0).ln();
+                let own = config.number_or("mscale", 0.0)?;
+                let of_all = config.number_or("mscale_all_dim", 0.0)?;
+                let has_both = own != 0.0 && of_all != 0.0;
+                let magnitude = if has_both { growth(own) / growth(of_all) } else { growth(1.0) };
                 (RopeScaling::Yarn { factor, original_context, turns }, magnitude)
             }
             // Past the original context every position changes, earlier ones too, so stop there.

@@ -6,13 +6,15 @@ use std::{
 };
 
 use crate::{
-    Checkpoint, Error, Result, TextSpec,
+    Checkpoint, DType, Error, ModelSpec, Result, TextSpec,
     error::{invalid, unsupported},
     folder,
     gguf::{self, reader::Gguf},
     llama2c::Llama2c,
     storage::Storage,
 };
+
+const ONLY_A_PART: &str = "this is only a part of a checkpoint; name its folder";
 
 /// A model's files, recognized by their contents. Weights and text are read apart, on demand.
 #[derive(Debug)]
@@ -25,12 +27,15 @@ pub struct Source {
 #[derive(Debug)]
 enum Form {
     Folder,
+    /// A `config.json` alone.
+    Config,
     Gguf(Gguf),
     Llama2c(Llama2c),
 }
 
 impl Source {
-    /// Opens a checkpoint folder, a GGUF file or a llama2.c file.
+    /// Opens a checkpoint folder, a GGUF file or a llama2.c file. A `config.json` opens too, for
+    /// its [`Self::outline`].
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let metadata = path.metadata().map_err(Error::io("open", path))?;
@@ -59,14 +64,16 @@ impl Source {
         let bytes = storage.bytes();
         let form = if bytes.starts_with(&gguf::MAGIC[..bytes.len().min(4)]) {
             Form::Gguf(gguf::open_first(path, storage)?)
+        } else if path.extension().is_some_and(|extension| extension == "json")
+            && bytes.trim_ascii_start().starts_with(b"{")
+        {
+            Form::Config
         } else if let Some(model) = Llama2c::parse(storage).map_err(|error| error.in_file(path))? {
             Form::Llama2c(model)
         } else {
             let problem = match bytes {
                 [b'P', b'K', ..] | [0x80, 2..=5, ..] => folder::PICKLE_ADVICE,
-                [_, _, _, _, _, _, _, _, b'{', ..] | [b'{', ..] => {
-                    "this is only a part of a checkpoint; name its folder"
-                }
+                [_, _, _, _, _, _, _, _, b'{', ..] | [b'{', ..] => ONLY_A_PART,
                 _ => "not a GGUF file, a llama2.c file or a checkpoint folder",
             };
             return Err(unsupported!("{}: {problem}", path.display()));
@@ -87,10 +94,23 @@ impl Source {
         }
     }
 
+    /// For a `config.json`, or a folder that has one and no weights: the model that it describes,
+    /// and the type that its matrices would run in. Otherwise `None`; see [`Self::checkpoint`].
+    pub fn outline(&self) -> Result<Option<(ModelSpec, DType)>> {
+        match self.form {
+            Form::Config => folder::outline(&self.path).map(Some),
+            Form::Folder if !folder::has_weights(&self.path) => {
+                folder::outline(&self.path.join("config.json")).map(Some)
+            }
+            _ => Ok(None),
+        }
+    }
+
     /// Finds and checks every tensor. No weights are read yet.
     pub fn checkpoint(&self) -> Result<Checkpoint> {
         match &self.form {
             Form::Folder => folder::checkpoint(&self.path),
+            Form::Config => Err(unsupported!("{ONLY_A_PART}").in_file(&self.path)),
             Form::Gguf(first) => gguf::checkpoint(&self.path, first),
             Form::Llama2c(model) => model.checkpoint(&self.path).map_err(|e| e.in_file(&self.path)),
         }
@@ -100,6 +120,7 @@ impl Source {
     pub fn text(&self) -> Result<TextSpec> {
         match &self.form {
             Form::Folder => folder::text(&self.path),
+            Form::Config => Err(unsupported!("{ONLY_A_PART}").in_file(&self.path)),
             Form::Gguf(first) => {
                 gguf::text::read(&first.metadata).map_err(|e| e.in_file(&self.path))
             }

@@ -19,6 +19,9 @@ pub struct ModelSpec {
     pub kv_heads: usize,
     /// Elements in a head.
     pub head_dim: usize,
+    /// Present where keys and values are expanded from a latent. There is then one KV head, which
+    /// holds the rotating part of the key and then the latent.
+    pub latent: Option<Latent>,
     /// The kind of every norm.
     pub norm: NormKind,
     /// What each norm adds to the variance.
@@ -51,6 +54,31 @@ pub struct ModelSpec {
     pub layers: Vec<Layer>,
 }
 
+/// The sizes of latent attention.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Latent {
+    /// Elements of the latent.
+    pub rank: usize,
+    /// Elements that the queries are squeezed through, if they are.
+    pub query_rank: Option<usize>,
+    /// Elements of a query head that meet the latent.
+    pub plain_dim: usize,
+    /// Elements of a query head that rotate. They follow the plain ones.
+    pub rotary_dim: usize,
+    /// Elements that a head gives.
+    pub value_dim: usize,
+}
+
+impl Latent {
+    /// What the norms within latent attention add to the mean square, whatever the others do.
+    pub const NORM_EPSILON: f32 = 1e-6;
+
+    /// Elements of a query head as it is projected.
+    pub fn query_dim(&self) -> usize {
+        self.plain_dim + self.rotary_dim
+    }
+}
+
 /// How a vector is normalized.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NormKind {
@@ -74,7 +102,7 @@ pub enum Activation {
 }
 
 /// One layer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Layer {
     /// What mixes positions.
     pub mixer: Mixer,
@@ -100,7 +128,7 @@ pub enum Mixer {
 }
 
 /// The part of a layer that works on each position alone.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum FeedForward {
     /// One network.
     Dense {
@@ -115,9 +143,58 @@ pub enum FeedForward {
         count: usize,
         /// How many a token uses.
         active: usize,
-        /// Whether the chosen weights are scaled to sum to one.
-        renormalize: bool,
+        /// How they are chosen and weighted.
+        routing: Routing,
+        /// Whether a learned bias is added to the scores that choose them.
+        biased: bool,
+        /// The inner width of a further network that every token uses.
+        shared: Option<usize>,
     },
+}
+
+/// From a router's logits to experts and their weights. The logits become scores. The experts with
+/// the best scores, after any bias and within the kept groups, are chosen; the first wins a tie.
+/// Each one's weight is its score without the bias.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Routing {
+    /// How logits become scores.
+    pub scoring: Scoring,
+    /// Limits the choice to some groups.
+    pub groups: Option<Groups>,
+    /// Whether the chosen weights are scaled to sum to one.
+    pub renormalize: bool,
+    /// Multiplies the weights after that.
+    pub scale: f32,
+}
+
+impl Routing {
+    /// Added to the sum that weights are divided by, since sigmoids can all be zero.
+    pub const EPSILON: f32 = 1e-20;
+
+    /// The best experts under a softmax.
+    pub(crate) fn greedy(renormalize: bool) -> Self {
+        Self { scoring: Scoring::Softmax, groups: None, renormalize, scale: 1.0 }
+    }
+}
+
+/// How a router's logits become scores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scoring {
+    /// Over all the experts.
+    Softmax,
+    /// Of each alone.
+    Sigmoid,
+}
+
+/// Equal runs of experts, of which a token may use only the best few.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Groups {
+    /// How many there are.
+    pub count: usize,
+    /// How many a token may use.
+    pub kept: usize,
+    /// A group ranks by the sum of this many of its best scores, bias included: one or two.
+    pub ranked_by: usize,
 }
 
 impl ModelSpec {

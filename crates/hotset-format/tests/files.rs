@@ -428,8 +428,8 @@ fn an_option_that_is_not_implemented_is_refused_by_name() {
         (json!({"hidden_act": "xielu"}), "xielu"),
         (json!({"rope_scaling": {"type": "dynamic", "factor": 2.0}}), "dynamic"),
         (
-            json!({"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "mscale_all_dim": 1.0}}),
-            "mscale_all_dim",
+            json!({"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "truncate": false}}),
+            "truncate",
         ),
         (json!({"quantization_config": {"quant_method": "awq"}}), "quantization_config"),
         (

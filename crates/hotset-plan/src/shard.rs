@@ -62,9 +62,11 @@ pub(crate) fn shard(request: Request<'_>, mut workers: Vec<Worker>, context: usi
     };
 
     let kv_bounds = split(&workers, spec.kv_heads, 1);
-    let kv_bounds = is_even(&workers, &kv_bounds).then_some(kv_bounds);
+    let kv_bounds = (spec.latent.is_none() && is_even(&workers, &kv_bounds)).then_some(kv_bounds);
+    // In latent attention, a head stays with one worker from its query to its result.
+    let head_bounds = split(&workers, spec.heads, 1);
     // A worker combines the same rows of a gate and its value, so those share their bounds. So do
-    // the two products that a parallel residual adds with no barrier between them.
+    // the two products that a parallel residual or a shared expert adds with no barrier between them.
     let mut previous = Vec::new();
     let mut steps = Vec::new();
     for step in &program.steps {
@@ -75,6 +77,16 @@ pub(crate) fn shard(request: Request<'_>, mut workers: Vec<Worker>, context: usi
         let mut first_expert: Vec<Vec<usize>> = Vec::new();
         let divide = |weight: &Weight| {
             let bounds = match (weight.role, &kv_bounds) {
+                (Role::Query | Role::QueryUp, _) if spec.latent.is_some() => {
+                    head_bounds.iter().map(|head| head * weight.rows / spec.heads).collect()
+                }
+                (Role::KeyUp | Role::ValueUp, _) => {
+                    let is_past = |head: &usize| *head > weight.expert;
+                    head_bounds
+                        .iter()
+                        .map(|head| if is_past(head) { weight.rows } else { 0 })
+                        .collect()
+                }
                 // A worker adds every expert's result to the same rows of the residual.
                 (Role::ExpertDown, _) if weight.expert > 0 => first_expert[3].clone(),
                 _ if weight.expert > 0 => first_expert[1].clone(),
@@ -84,12 +96,14 @@ pub(crate) fn shard(request: Request<'_>, mut workers: Vec<Worker>, context: usi
                 (Role::ConvolutionGateOut | Role::ConvolutionValue | Role::ExpertUp, _) => {
                     previous.clone()
                 }
-                (Role::Up, _) if spec.gated => previous.clone(),
+                (Role::Up | Role::SharedUp, _) if spec.gated => previous.clone(),
+                (Role::SharedDown, _) => previous.clone(),
                 (Role::Down, _) if spec.parallel_residual => previous.clone(),
                 // Their owner encodes the result for the next matrix, in whole blocks.
-                (Role::Gate | Role::Up | Role::ExpertGate, _) => {
-                    split(&workers, weight.rows, BLOCK)
-                }
+                (
+                    Role::Gate | Role::Up | Role::ExpertGate | Role::SharedGate | Role::SharedUp,
+                    _,
+                ) => split(&workers, weight.rows, BLOCK),
                 _ => split(&workers, weight.rows, TILE_ROWS),
             };
             previous.clone_from(&bounds);

@@ -3,8 +3,8 @@
 use std::thread;
 
 use hotset_format::{
-    Activation, Attention, Checkpoint, Convolution, Experts, Input, NormKind, Precision, Step,
-    Weight,
+    Activation, Attention, Checkpoint, Convolution, Experts, Input, Latent, LatentProjections,
+    NormKind, Precision, Projections, Role, Routing, Scoring, Step, Weight,
 };
 
 /// A row for each token.
@@ -112,13 +112,15 @@ impl Reference<'_> {
     /// Normalizes each run of `weight.cols` values.
     fn norm(&self, weight: &Weight, x: &[Vec<f32>]) -> Rows {
         let (spec, len) = (self.checkpoint.spec(), weight.cols);
+        let is_latent = matches!(weight.role, Role::QueryDownNorm | Role::LatentNorm);
+        let epsilon = if is_latent { Latent::NORM_EPSILON } else { spec.norm_epsilon };
         let (scales, bias) = (self.values(weight, 0..1), self.bias(weight, len));
         let mut out = x.to_vec();
         for x in out.iter_mut().flat_map(|row| row.chunks_mut(len)) {
             let mean =
                 if spec.norm == NormKind::Layer { x.iter().sum::<f32>() / len as f32 } else { 0.0 };
             x.iter_mut().for_each(|x| *x -= mean);
-            let deviation = (dot(x, x) / len as f32 + spec.norm_epsilon).sqrt();
+            let deviation = (dot(x, x) / len as f32 + epsilon).sqrt();
             (0..len).for_each(|at| x[at] = x[at] / deviation * scales[at] + bias[at]);
         }
         out
@@ -147,9 +149,54 @@ impl Reference<'_> {
         len: usize,
         multiply: Product<'_>,
     ) -> Rows {
+        match &step.projections {
+            Projections::Direct(all) => {
+                self.attend(step, all.map(|weight| multiply(&weight, x)), len)
+            }
+            Projections::Latent(all) => self.latent_attention((step, all), x, len, multiply),
+        }
+    }
+
+    fn latent_attention(
+        &self,
+        (step, matrices): (&Attention, &LatentProjections),
+        x: &[Vec<f32>],
+        len: usize,
+        multiply: Product<'_>,
+    ) -> Rows {
+        let spec = self.checkpoint.spec();
+        let sizes = spec.latent.expect("the step was lowered from it");
+        let (mut projected, compressed) =
+            (multiply(&matrices.query, x), multiply(&matrices.latent, x));
+        if let Some((norm, up)) = &matrices.query_up {
+            projected = multiply(up, &self.norm(norm, &projected));
+        }
+        let mut keys = columns(&compressed, sizes.rank, sizes.rotary_dim);
+        join(&mut keys, self.norm(&matrices.latent_norm, &columns(&compressed, 0, sizes.rank)));
+
+        let mut queries = vec![Vec::new(); x.len()];
+        for (head, matrix) in matrices.keys.iter().enumerate() {
+            let first = head * sizes.query_dim();
+            join(&mut queries, columns(&projected, first + sizes.plain_dim, sizes.rotary_dim));
+            join(&mut queries, multiply(matrix, &columns(&projected, first, sizes.plain_dim)));
+        }
+        let sums = self.attend(step, [queries, keys.clone(), keys], len);
+        let mut out = vec![Vec::new(); x.len()];
+        for (head, matrix) in matrices.values.iter().enumerate() {
+            let first = head * spec.head_dim + sizes.rotary_dim;
+            join(&mut out, multiply(matrix, &columns(&sums, first, sizes.rank)));
+        }
+        out
+    }
+
+    fn attend(
+        &self,
+        step: &Attention,
+        [mut queries, mut keys, values]: [Rows; 3],
+        len: usize,
+    ) -> Rows {
         let spec = self.checkpoint.spec();
         let (head_dim, group) = (spec.head_dim, spec.heads / spec.kv_heads);
-        let [mut queries, mut keys, values] = step.projections.map(|weight| multiply(&weight, x));
         if let Some([of_queries, of_keys]) = &step.head_norms {
             (queries, keys) = (self.norm(of_queries, &queries), self.norm(of_keys, &keys));
         }
@@ -235,15 +282,11 @@ impl Reference<'_> {
 
     fn experts(&self, step: &Experts, x: &[Vec<f32>], multiply: Product<'_>) -> Rows {
         let mut routed = vec![Vec::new(); step.experts.len()];
+        let bias = step.bias.map_or(vec![0.0; routed.len()], |bias| self.values(&bias, 0..1));
         for (row, logits) in multiply(&step.router, x).into_iter().enumerate() {
-            let mut ranked: Vec<_> = softmax(logits).into_iter().enumerate().collect();
-            ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
-            ranked.truncate(step.active);
-            let total =
-                if step.renormalize { ranked.iter().map(|chosen| chosen.1).sum() } else { 1.0 };
-            ranked
-                .into_iter()
-                .for_each(|(expert, weight)| routed[expert].push((row, weight / total)));
+            for (expert, weight) in route(step, logits, &bias) {
+                routed[expert].push((row, weight));
+            }
         }
         let mut out = vec![vec![0.0; step.norm.cols]; x.len()];
         for ([gate, up, down], routed) in step.experts.iter().zip(routed) {
@@ -257,6 +300,45 @@ impl Reference<'_> {
         }
         out
     }
+}
+
+/// The experts that `logits` choose, each with its weight.
+fn route(step: &Experts, logits: Vec<f32>, bias: &[f32]) -> Vec<(usize, f32)> {
+    let Routing { scoring, groups, renormalize, scale } = step.routing;
+    let scores = match scoring {
+        Scoring::Softmax => softmax(logits),
+        Scoring::Sigmoid => logits.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).collect(),
+    };
+    let mut biased = scores.clone();
+    add(&mut biased, 1.0, bias);
+    let mut chosen = ranked(&biased);
+    if let Some(groups) = groups {
+        let size = scores.len() / groups.count;
+        let merit =
+            |group: &[f32]| ranked(group)[..groups.ranked_by].iter().map(|&at| group[at]).sum();
+        let best = ranked(&biased.chunks(size).map(merit).collect::<Vec<f32>>());
+        chosen.retain(|expert| best[..groups.kept].contains(&(expert / size)));
+    }
+    chosen.truncate(step.active);
+    let sum = chosen.iter().map(|&expert| scores[expert]).sum::<f32>() + Routing::EPSILON;
+    let total = if renormalize { sum } else { 1.0 };
+    chosen.into_iter().map(|expert| (expert, scores[expert] / total * scale)).collect()
+}
+
+/// The indices of `values`, from the largest down.
+fn ranked(values: &[f32]) -> Vec<usize> {
+    let mut order: Vec<usize> = (0..values.len()).collect();
+    order.sort_by(|&a, &b| values[b].total_cmp(&values[a]));
+    order
+}
+
+fn columns(rows: &[Vec<f32>], first: usize, count: usize) -> Rows {
+    rows.iter().map(|row| row[first..][..count].to_vec()).collect()
+}
+
+/// Puts `more` to the right of `rows`.
+fn join(rows: &mut Rows, more: Rows) {
+    rows.iter_mut().zip(more).for_each(|(row, more)| row.extend(more));
 }
 
 /// Maps runs of `rows` on all CPUs. `map` is also given the index of its run's first row.

@@ -33,7 +33,7 @@ fn every_kind_of_step_passes_the_gates_on_every_instruction_set() {
     for (index, kind) in KINDS.into_iter().enumerate() {
         let checkpoint = Arc::new(checkpoint(kind, 333, 1));
         // Rounded activations flip near ties among a few random experts, far more than among trained ones.
-        let dtypes = if checkpoint.spec().family == "mixtral" {
+        let dtypes = if ["mixtral", "deepseek_v3"].contains(&checkpoint.spec().family) {
             &DType::WRITABLE[..2]
         } else {
             &DType::WRITABLE[..]
@@ -73,9 +73,14 @@ fn activations_keys_and_values_may_lie_beyond_the_range_of_f16() {
 
 #[test]
 fn weights_that_are_not_finite_give_an_error_and_never_a_token() {
-    for (kind, broken) in
-        [(0, Role::Up), (0, Role::Value), (1, Role::Head), (4, Role::Router), (4, Role::ExpertGate)]
-    {
+    for (kind, broken) in [
+        (0, Role::Up),
+        (0, Role::Value),
+        (1, Role::Head),
+        (4, Role::Router),
+        (4, Role::ExpertGate),
+        (7, Role::RouterBias),
+    ] {
         let checkpoint = edited(KINDS[kind], |role, values| {
             if role == broken {
                 values[5] = f32::NAN

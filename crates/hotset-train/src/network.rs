@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use candle_core::{D, DType, Device::Cpu, Result, Tensor};
-use hotset_format::{Attention, Convolution, ModelSpec, Program, Step, Weight};
+use hotset_format::{Attention, Convolution, ModelSpec, Program, Projections, Step, Weight};
 
 /// Each matrix with a row for each output.
 pub(crate) type Weights = BTreeMap<Weight, Tensor>;
@@ -93,7 +93,10 @@ impl Network {
     }
 
     fn attention(&self, step: &Attention<&Tensor, Option<&Tensor>>, x: &Tensor) -> Result<Tensor> {
-        let (dims, [queries, keys, values]) = (self.spec.head_dim, step.projections);
+        let Projections::Direct([queries, keys, values]) = step.projections else {
+            unreachable!("the shape has no latent")
+        };
+        let dims = self.spec.head_dim;
         let positioned = |matrix: &Tensor| {
             let head = self.norm(&product(x, matrix)?)?;
             (&head * &self.cosines)? + (head.matmul(&self.quarter_turn)? * &self.sines)?

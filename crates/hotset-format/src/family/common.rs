@@ -1,18 +1,20 @@
 //! The options that families share, read as Llama and its relatives mean them.
 
 use crate::{
-    Activation, FeedForward, Layer, Mixer, ModelSpec, NormKind, Result, Rope,
+    Activation, FeedForward, Layer, Mixer, ModelSpec, NormKind, Result, Rope, Routing,
     config::Config,
     error::{invalid, unsupported, within},
     limits,
+    tensor::fp8,
 };
 
-/// Options of `transformers` or of GGUF that change the maths, and that no family implements.
-const REFUSED: [&str; 14] = [
+/// Options of `transformers` or of GGUF that change the maths, and that Llama lacks.
+const REFUSED: [&str; 15] = [
     "add_cross_attention",
     "attention.clamp_kqv",
     "attention.max_alibi_bias",
     "attention.rope_pattern",
+    "attention.temperature_scale",
     "attn_logit_softcapping",
     "clip_qkv",
     "expert_shared_count",
@@ -20,7 +22,7 @@ const REFUSED: [&str; 14] = [
     "expert_weights_scale",
     "final_logit_softcapping",
     "no_rope_layers",
-    "quantization_config",
+    "rope.scaling.yarn_log_multiplier",
     "rope_interleaved",
     "use_bidirectional_attention",
 ];
@@ -28,6 +30,7 @@ const REFUSED: [&str; 14] = [
 pub(super) fn llama_spec(family: &'static str, config: &Config) -> Result<ModelSpec> {
     REFUSED.into_iter().try_for_each(|key| config.refuse(key))?;
     config.refuse_unless("attention.causal", true)?;
+    fp8::block_size(config)?;
 
     let width = config.count("hidden_size", limits::WIDTH)?;
     let heads = config.count("num_attention_heads", limits::HEAD)?;
@@ -63,6 +66,7 @@ pub(super) fn llama_spec(family: &'static str, config: &Config) -> Result<ModelS
         heads,
         kv_heads,
         head_dim,
+        latent: None,
         norm: NormKind::Rms,
         norm_epsilon: config.positive_or("rms_norm_eps", 1e-6)?,
         activation: activation(config.text("hidden_act")?.unwrap_or("silu"))?,
@@ -157,7 +161,15 @@ pub(super) fn route(
             && sparse(index)
         {
             let hidden = own_width.unwrap_or(hidden);
-            layer.feed_forward = FeedForward::Experts { hidden, count, active, renormalize };
+            let routing = Routing::greedy(renormalize);
+            layer.feed_forward = FeedForward::Experts {
+                hidden,
+                count,
+                active,
+                routing,
+                biased: false,
+                shared: None,
+            };
         }
     }
     Ok(())

@@ -1,6 +1,7 @@
 //! A family is data: its names, its defaults, and how its config departs from Llama's.
 
 mod common;
+mod deepseek;
 mod gemma;
 mod gpt;
 mod gpt_neox;
@@ -29,6 +30,8 @@ const FAMILIES: &[Family] = &[
     phi::PHI3,
     granite::GRANITE,
     granite::GRANITE_MOE,
+    deepseek::DEEPSEEK_V2,
+    deepseek::DEEPSEEK_V3,
     lfm2::LFM2,
     gpt::GPT2,
     gpt::GPT_NEO,
@@ -51,10 +54,14 @@ pub(crate) struct Family {
     pub names: &'static [Binding],
     /// Tensor names that differ from GGUF's usual ones.
     pub gguf_names: &'static [Binding],
-    /// Whether GGUF reorders its queries and keys so that adjacent elements rotate together.
+    /// Whether adjacent elements of a checkpoint's queries and keys rotate together.
+    pub interleaves: fn(&Config) -> Result<bool>,
+    /// Whether they do in GGUF.
     pub gguf_interleaves: bool,
     /// What a checkpoint's norm weights lack; GGUF has it added.
     pub norm_offset: f32,
+    /// Rewrites options that would be misread or refused as Llama's.
+    pub prepare: fn(&mut Config) -> Result<()>,
     /// Changes the spec that a Llama with this config would have.
     pub adjust: fn(&Config, &mut ModelSpec) -> Result<()>,
 }
@@ -69,8 +76,10 @@ impl Family {
         prefix: "model.",
         names: &[],
         gguf_names: &[],
+        interleaves: |_| Ok(false),
         gguf_interleaves: false,
         norm_offset: 0.0,
+        prepare: |_| Ok(()),
         adjust: |_, _| Ok(()),
     };
 
@@ -92,6 +101,7 @@ impl Family {
         complete.from_gguf = config.from_gguf;
         complete.values.extend(config.values.clone());
         self.aliases.iter().for_each(|(own, key)| complete.alias(own, key));
+        (self.prepare)(&mut complete)?;
         let mut spec = common::llama_spec(self.model_type, &complete)?;
         (self.adjust)(&complete, &mut spec)?;
         Ok(spec)

@@ -3,10 +3,11 @@
 use serde_json::{Value, json};
 
 use crate::{
-    FeedForward, Mixer, ModelSpec, NormKind, Result, RopeScaling, Tensor,
+    FeedForward, Latent, Mixer, ModelSpec, NormKind, Result, RopeScaling, Scoring, Tensor,
     checkpoint::Store,
     config::Config,
     error::{invalid, unsupported},
+    limits,
 };
 
 /// Keys after the architecture's name, each with the option that it means.
@@ -64,6 +65,14 @@ pub(crate) fn read(metadata: &Config, store: &mut Store) -> Result<Config> {
         config.set("vocab_size", embedding.rows());
     }
 
+    // Layers that guess further tokens follow the model's own, and are not run.
+    if let Some(extra) = config.optional_count("nextn_predict_layers", limits::LAYERS)? {
+        let layers = config.count("num_hidden_layers", limits::LAYERS)?.saturating_sub(extra);
+        config.set("num_hidden_layers", layers);
+        let layer_of = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse().ok();
+        store.retain(|name, _| layer_of(name).is_none_or(|layer: usize| layer < layers));
+    }
+
     // Given for each layer, zero KV heads mark a convolution.
     if let Some(Value::Array(_)) = config.get("num_key_value_heads") {
         let heads: Vec<u64> = config.parse("num_key_value_heads")?.unwrap_or_default();
@@ -85,7 +94,6 @@ pub(crate) fn read(metadata: &Config, store: &mut Store) -> Result<Config> {
     } else if config.get("rope_type").is_none() {
         config.set("rope_type", "linear");
     }
-    config.refuse("rope.scaling.yarn_log_multiplier")?;
     if ![1.0, -1.0].contains(&config.number_or("rope.scaling.yarn_ext_factor", 1.0)?) {
         config.refuse_unless("rope.scaling.yarn_ext_factor", 1.0)?;
     }
@@ -98,7 +106,7 @@ pub(crate) fn read(metadata: &Config, store: &mut Store) -> Result<Config> {
     {
         if let Some(divisors) = store.remove(name).filter(|tensor| tensor.rows() == 1) {
             let count = divisors.cols() as u64;
-            crate::error::within("the number of rope factors", count, crate::limits::HEAD)?;
+            crate::error::within("the number of rope factors", count, limits::HEAD)?;
             config.set("rope_type", kind);
             config.set(key, divisors.to_values());
         }
@@ -189,5 +197,48 @@ pub(crate) fn write(architecture: &str, spec: &ModelSpec) -> (Config, Store) {
             }
         }
     }
+    if let Some(sizes) = spec.latent {
+        write_latent(spec, sizes, set);
+    }
     (metadata, store)
+}
+
+/// The keys of `deepseek2`, some of which replace the usual ones.
+fn write_latent(spec: &ModelSpec, sizes: Latent, mut set: impl FnMut(&str, Value)) {
+    set("attention.value_length", json!(sizes.rank));
+    set("attention.kv_lora_rank", json!(sizes.rank));
+    set("attention.q_lora_rank", json!(sizes.query_rank.unwrap_or(0)));
+    set("attention.key_length_mla", json!(sizes.query_dim()));
+    set("attention.value_length_mla", json!(sizes.value_dim));
+    if let RopeScaling::Yarn { factor, .. } = spec.ropes[0].scaling {
+        let squared = f64::from(spec.attention_scale) * (sizes.query_dim() as f64).sqrt();
+        let slope = (squared.sqrt() - 1.0) / f64::from(factor).ln();
+        // What rounding the scale leaves of no slope is far smaller than any real one.
+        let slope = if factor > 1.0 && slope.abs() > 1e-6 { slope } else { 0.0 };
+        set("rope.scaling.yarn_log_multiplier", json!(slope as f32));
+    }
+
+    let is_dense = |layer: &&crate::Layer| matches!(layer.feed_forward, FeedForward::Dense { .. });
+    let dense = spec.layers.iter().take_while(is_dense).count();
+    set("leading_dense_block_count", json!(dense));
+    if let FeedForward::Dense { hidden } = spec.layers[0].feed_forward {
+        set("feed_forward_length", json!(hidden));
+    }
+    match spec.layers[spec.layers.len() - 1].feed_forward {
+        // llama.cpp asks for these whether or not there are experts.
+        FeedForward::Dense { hidden } => {
+            set("expert_feed_forward_length", json!(hidden));
+            set("expert_shared_count", json!(0));
+        }
+        FeedForward::Experts { hidden, routing, shared, .. } => {
+            set("expert_shared_count", json!(shared.unwrap_or(0) / hidden));
+            set("expert_weights_scale", json!(routing.scale));
+            set("expert_weights_norm", json!(routing.renormalize));
+            set("expert_gating_func", json!(1 + u32::from(routing.scoring == Scoring::Sigmoid)));
+            if let Some(groups) = routing.groups {
+                set("expert_group_count", json!(groups.count));
+                set("expert_group_used_count", json!(groups.kept));
+            }
+        }
+    }
 }

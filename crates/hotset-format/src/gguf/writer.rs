@@ -1,11 +1,20 @@
 //! Writing the container.
 
-use std::io::{self, Write};
+use std::{
+    fs::File,
+    io::{Seek, SeekFrom, Write},
+    path::Path,
+    sync::{
+        Mutex, PoisonError,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    thread,
+};
 
 use serde_json::Value;
 
 use super::{ALIGNMENT, MAGIC, kind};
-use crate::{DType, Tensor, config::Config};
+use crate::{DType, Error, Reader, Result, Tensor, config::Config};
 
 /// A tensor to write: the rows of `parts`, one after another, converted to `dtype`.
 #[derive(Clone)]
@@ -53,25 +62,60 @@ pub(crate) fn file_size(metadata: &Config, entries: &[Entry]) -> usize {
     header(metadata, entries).len() + data.sum::<usize>()
 }
 
-pub(crate) fn write(out: &mut impl Write, metadata: &Config, entries: &[Entry]) -> io::Result<()> {
-    out.write_all(&header(metadata, entries))?;
+/// Fills an empty file on all cores. Each converts a band at a time and puts it in its place, so
+/// memory does not grow with the model.
+pub(crate) fn write(
+    (file, path): (&File, &Path),
+    metadata: &Config,
+    entries: &[Entry],
+) -> Result<()> {
+    let (header, out) = (header(metadata, entries), Mutex::new(file));
+    let write_at = |offset: usize, bytes: &[u8]| {
+        let mut file = out.lock().unwrap_or_else(PoisonError::into_inner);
+        let written = file.seek(SeekFrom::Start(offset as u64)).and_then(|_| file.write_all(bytes));
+        written.map_err(Error::io("write", path))
+    };
+    write_at(0, &header)?;
 
-    // A band at a time, so that memory does not grow with the tensor.
-    const BAND: usize = 1024;
-    for entry in entries {
-        for part in &entry.parts {
-            for first in (0..part.rows()).step_by(BAND) {
-                let band = part.slice(first..part.rows().min(first + BAND));
-                let converted = band.to_dtype(entry.dtype);
-                (0..band.rows()).try_for_each(|row| out.write_all(converted.row(row)))?;
-                band.release();
-            }
-        }
-        out.write_all(
-            &[0; ALIGNMENT][..entry.bytes().next_multiple_of(ALIGNMENT) - entry.bytes()],
-        )?;
-    }
-    Ok(())
+    let (bands, has_failed) = (Mutex::new(bands(header.len(), entries)), AtomicBool::new(false));
+    let next = || bands.lock().ok()?.next().filter(|_| !has_failed.load(Relaxed));
+    let work = || {
+        let (mut reader, mut bytes) = (Reader::default(), Vec::new());
+        let written = std::iter::from_fn(next).try_for_each(|(offset, band, dtype)| {
+            let converted = band.fetch(&mut reader)?.to_dtype(dtype);
+            bytes.clear();
+            (0..band.rows()).for_each(|row| bytes.extend_from_slice(converted.row(row)));
+            write_at(offset, &bytes)
+        });
+        written.inspect_err(|_| has_failed.store(true, Relaxed))
+    };
+    thread::scope(|scope| {
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        // If no more threads are to be had, those that there are do it all.
+        let spawn = |_| thread::Builder::new().spawn_scoped(scope, work).ok();
+        let others: Vec<_> = (1..cores).map_while(spawn).collect();
+        work()?;
+        others.into_iter().try_for_each(|other| other.join().expect("converting does not panic"))
+    })?;
+    // Padding was skipped, and reads as zeros.
+    file.set_len(file_size(metadata, entries) as u64).map_err(Error::io("write", path))
+}
+
+/// Each band of rows in the file's order, with its offset there and the type that it takes.
+fn bands(start: usize, entries: &[Entry]) -> impl Iterator<Item = (usize, Tensor, DType)> {
+    const BAND_BYTES: usize = 1 << 20;
+    let parts = entries.iter().flat_map(|entry| {
+        entry.parts.iter().enumerate().map(|(index, part)| (index == 0, part, entry.dtype))
+    });
+    let mut end = start;
+    parts.flat_map(move |(is_first, part, dtype)| {
+        let start = if is_first { end.next_multiple_of(ALIGNMENT) } else { end };
+        let (row_bytes, step) = (dtype.row_bytes(part.cols()), part.band_rows(BAND_BYTES, 1));
+        end = start + part.rows() * row_bytes;
+        (0..part.rows()).step_by(step).map(move |first| {
+            (start + first * row_bytes, part.slice(first..part.rows().min(first + step)), dtype)
+        })
+    })
 }
 
 fn put_count(out: &mut Vec<u8>, count: usize) {

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use hotset_format::Attention;
+use hotset_format::{Attention, Projections};
 use hotset_kernels::{Attended, KV_PAGE, KV_TILE, prefetch};
 
 use super::{Array, Worker, normalize, runs, scratch::QUERY_BATCH};
@@ -11,8 +11,8 @@ use crate::{model::Model, pass::Row, profile::Phase, shard::Shard};
 
 /// The query heads that one worker computes.
 #[derive(Clone)]
-enum Share {
-    /// These of every row: the ones whose KV heads it owns.
+pub(super) enum Share {
+    /// These of every row: the ones whose queries it projected.
     Heads(Range<usize>),
     /// This run of all the rows' heads, counted row after row.
     Run(Range<usize>),
@@ -31,10 +31,22 @@ impl Share {
 impl Worker<'_, '_> {
     pub(super) fn attention(&mut self, step: &Attention<usize, usize>, is_last_mixer: bool) {
         self.begin(Phase::Qkv);
+        match &step.projections {
+            Projections::Direct(matrices) => self.direct_attention(step, matrices, is_last_mixer),
+            Projections::Latent(matrices) => self.latent_attention(step, matrices, is_last_mixer),
+        }
+    }
+
+    fn direct_attention(
+        &mut self,
+        step: &Attention<usize, usize>,
+        matrices: &[usize],
+        is_last_mixer: bool,
+    ) {
         self.prefetch_tile(step);
-        self.project_input(step.norm, &step.projections);
-        let (spec, third) = (&self.model.spec, self.s.strides.projection);
-        let (place, team_size) = self.team.place();
+        self.project_input(step.norm, matrices);
+        let spec = &self.model.spec;
+        let place = self.team.place().0;
         let owned = self
             .model
             .plan
@@ -42,19 +54,44 @@ impl Worker<'_, '_> {
             .as_ref()
             .map(|heads| heads[self.shards.start]..heads[self.shards.end]);
         if owned.is_none() {
-            for (index, &matrix) in step.projections.iter().enumerate() {
-                let rows = self.rows_of(matrix);
-                self.post(
-                    Array::Projected,
-                    index * third + rows.start..index * third + rows.end,
-                    3 * third,
-                );
-            }
-            self.need(Array::Projected);
+            self.share_projected(matrices.iter().copied().enumerate());
         }
+        self.remember(step, owned.clone(), is_last_mixer);
 
+        let (group, width) = (spec.heads / spec.kv_heads, spec.heads * spec.head_dim);
+        let share = match owned {
+            Some(heads) => Share::Heads(heads.start * group..heads.end * group),
+            None => Share::Run(self.query_bound(step, place)..self.query_bound(step, place + 1)),
+        };
+        self.attend_all(step, &share, 0);
+        let columns = |heads: Range<usize>| heads.start * spec.head_dim..heads.end * spec.head_dim;
+        match share {
+            Share::Heads(heads) => self.post(Array::Mixed, columns(heads), width),
+            Share::Run(run) => self.team.post(&self.s.arrays, Array::Mixed, columns(run), (1, 0)),
+        }
+    }
+
+    /// Completes these thirds of [`Array::Projected`], each the product of a matrix.
+    pub(super) fn share_projected(&mut self, thirds: impl Iterator<Item = (usize, usize)>) {
+        let third = self.s.strides.projection;
+        for (index, matrix) in thirds {
+            let (rows, start) = (self.rows_of(matrix), index * third);
+            self.post(Array::Projected, start + rows.start..start + rows.end, 3 * third);
+        }
+        self.need(Array::Projected);
+    }
+
+    /// Puts the last two thirds of [`Array::Projected`] in the cache as keys and values, and waits
+    /// for those of others, unless this worker reads only the KV heads that it has `owned`.
+    pub(super) fn remember(
+        &mut self,
+        step: &Attention<usize, usize>,
+        owned: Option<Range<usize>>,
+        is_last_mixer: bool,
+    ) {
         self.begin(Phase::Attention);
-        let evenly = spec.kv_heads * place / team_size..spec.kv_heads * (place + 1) / team_size;
+        let (kv_heads, (place, team_size)) = (self.model.spec.kv_heads, self.team.place());
+        let evenly = kv_heads * place / team_size..kv_heads * (place + 1) / team_size;
         self.append(step, owned.clone().unwrap_or(evenly));
         if owned.is_none() || self.has_other_teams() {
             self.team.barrier();
@@ -62,27 +99,27 @@ impl Worker<'_, '_> {
         if is_last_mixer {
             self.keep_output_rows();
         }
+    }
 
-        let (group, width) = (spec.heads / spec.kv_heads, spec.heads * spec.head_dim);
-        let share = match owned {
-            Some(heads) => Share::Heads(heads.start * group..heads.end * group),
-            None => Share::Run(self.query_bound(step, place)..self.query_bound(step, place + 1)),
-        };
-        let mut first = 0;
+    /// Attends with `share` of the queries that start at `column` of [`Array::Projected`], into the
+    /// same heads of [`Array::Mixed`].
+    pub(super) fn attend_all(
+        &mut self,
+        step: &Attention<usize, usize>,
+        share: &Share,
+        column: usize,
+    ) {
+        let spec = &self.model.spec;
+        let (group, mut first) = (spec.heads / spec.kv_heads, 0);
         while let Some(sequence) = self.s.rows.get(first).map(|row| row.sequence) {
             let count =
                 self.s.rows[first..].iter().take_while(|row| row.sequence == sequence).count();
             for kv_head in 0..spec.kv_heads {
                 for rows in runs(first..first + count, (QUERY_BATCH / group).max(1)) {
-                    self.attend(step, kv_head, rows, &share);
+                    self.attend(step, kv_head, rows, (share, column));
                 }
             }
             first += count;
-        }
-        let columns = |heads: Range<usize>| heads.start * spec.head_dim..heads.end * spec.head_dim;
-        match share {
-            Share::Heads(heads) => self.post(Array::Mixed, columns(heads), width),
-            Share::Run(run) => self.team.post(&self.s.arrays, Array::Mixed, columns(run), (1, 0)),
         }
     }
 
@@ -165,7 +202,7 @@ impl Worker<'_, '_> {
         step: &Attention<usize, usize>,
         kv_head: usize,
         rows: Range<usize>,
-        share: &Share,
+        (share, column): (&Share, usize),
     ) {
         let (model, kernels, s) = (self.model, self.kernels, &mut *self.s);
         let (heads, head_dim, group) =
@@ -187,7 +224,7 @@ impl Worker<'_, '_> {
             let out = &mut queries[s.attended.len() * head_dim..][..len];
             out.copy_from_slice(
                 &s.arrays[Array::Projected]
-                    [index * 3 * s.strides.projection + own.start * head_dim..][..len],
+                    [index * 3 * s.strides.projection + column + own.start * head_dim..][..len],
             );
             position_heads(model, self.own, step, (0, row.position), out, &mut s.lines[0]);
             let seen = visible(step, row);

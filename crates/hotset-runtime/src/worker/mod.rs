@@ -5,6 +5,7 @@ mod convolution;
 mod experts;
 mod feed_forward;
 mod head;
+mod latent;
 mod routing;
 mod scratch;
 mod screened;

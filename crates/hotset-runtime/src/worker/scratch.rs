@@ -79,14 +79,22 @@ impl Scratch {
         let (spec, workers) = (&model.spec, model.plan.workers.len());
         let (mut hidden, mut hidden_row, mut experts, mut active) = (0, 0, 0, 0);
         for layer in &spec.layers {
-            let (own, count, used) = match layer.feed_forward {
-                FeedForward::Dense { hidden } => (hidden, 0, 1),
-                FeedForward::Experts { hidden, count, active, .. } => (hidden, count, active),
+            let (own, count, used, shared) = match layer.feed_forward {
+                FeedForward::Dense { hidden } => (hidden, 0, 1, 0),
+                FeedForward::Experts { hidden, count, active, shared, .. } => {
+                    (hidden, count, active, shared.unwrap_or(0))
+                }
             };
-            (hidden, experts, active) = (own.max(hidden), count.max(experts), used.max(active));
-            hidden_row = hidden_row.max(used * own.next_multiple_of(BLOCK));
+            (hidden, experts, active) =
+                (own.max(shared).max(hidden), count.max(experts), used.max(active));
+            hidden_row = hidden_row
+                .max(used * own.next_multiple_of(BLOCK))
+                .max(shared.next_multiple_of(BLOCK));
         }
-        let mixed = (spec.heads * spec.head_dim).max(spec.width);
+        let latent = spec.latent.map_or(0, |sizes| {
+            (spec.heads * sizes.query_dim().max(sizes.value_dim)).max(sizes.query_rank.unwrap_or(0))
+        });
+        let mixed = (spec.heads * spec.head_dim).max(spec.width).max(latent);
         let strides = Strides {
             residual: spec.width.next_multiple_of(TILE_ROWS),
             projection: mixed.max(experts).next_multiple_of(TILE_ROWS) + TILE_ROWS,

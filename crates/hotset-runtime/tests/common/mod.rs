@@ -10,13 +10,18 @@ use hotset_runtime::{Engine, Hooks, Job, Sequence, Settings, Task};
 use hotset_topology::Machine;
 
 /// Widths that are no multiple of a block or a tile, and head counts that divide badly.
-pub const KINDS: [&str; 6] = [
+pub const KINDS: [&str; 8] = [
     r#""model_type": "llama", "num_key_value_heads": 3, "tie_word_embeddings": true"#,
     r#""model_type": "gpt_neox", "partial_rotary_factor": 0.5"#,
     r#""model_type": "gpt2""#,
     r#""model_type": "gemma3_text", "head_dim": 24, "num_key_value_heads": 1, "sliding_window": 50, "sliding_window_pattern": 2"#,
     r#""model_type": "mixtral", "num_key_value_heads": 2, "num_local_experts": 5, "num_experts_per_tok": 2"#,
     r#""model_type": "lfm2", "num_key_value_heads": 2, "full_attn_idxs": [1], "conv_L_cache": 4, "block_auto_adjust_ff_dim": false"#,
+    r#""model_type": "deepseek_v2", "q_lora_rank": null, "kv_lora_rank": 42, "qk_nope_head_dim": 20, "qk_rope_head_dim": 6,
+        "v_head_dim": 52, "first_k_dense_replace": 3, "num_experts_per_tok": 2"#,
+    r#""model_type": "deepseek_v3", "q_lora_rank": 35, "kv_lora_rank": 24, "qk_nope_head_dim": 33, "qk_rope_head_dim": 10,
+        "v_head_dim": 9, "first_k_dense_replace": 1, "n_routed_experts": 18, "num_experts_per_tok": 3, "n_group": 3,
+        "topk_group": 2, "moe_intermediate_size": 40, "n_shared_experts": 5"#,
 ];
 
 pub fn checkpoint(kind: &str, vocab: usize, seed: u64) -> Checkpoint {

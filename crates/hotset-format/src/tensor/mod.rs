@@ -1,5 +1,7 @@
 //! A typed view of stored rows.
 
+pub(crate) mod fp8;
+
 use std::{ops::Range, sync::Arc};
 
 use crate::{DType, Error, Reader, Result, Unpacked, error::invalid, storage::Storage};
@@ -15,8 +17,19 @@ pub struct Tensor {
     rows: Rows,
     /// Bytes from one stored row to the next.
     row_stride: usize,
-    /// For a transposed matrix, the bytes from one column to the next.
-    col_stride: Option<usize>,
+    form: Form,
+}
+
+/// What lies between the stored bytes and rows of the tensor's type.
+#[derive(Clone, Debug)]
+enum Form {
+    Plain,
+    /// With the bytes from one column to the next.
+    Transposed(usize),
+    /// FP8, which is shown as bf16.
+    Scaled(Arc<fp8::Scales>),
+    /// The columns of a small matrix that must be decoded before it can be transposed.
+    ColumnsOf(Arc<Tensor>),
 }
 
 /// The stored rows that a tensor shows.
@@ -34,11 +47,21 @@ impl Tensor {
         dtype: DType,
         shape: &[usize],
     ) -> Result<Self> {
+        Self::in_blocks(storage, offset, dtype, shape, (dtype.block_len(), dtype.block_bytes()))
+    }
+
+    fn in_blocks(
+        storage: &Arc<Storage>,
+        offset: usize,
+        dtype: DType,
+        shape: &[usize],
+        (block_len, block_bytes): (usize, usize),
+    ) -> Result<Self> {
         let (&cols, outer) = shape.split_last().unwrap_or((&1, &[]));
         let overflow = || invalid!("a tensor's size overflows: {shape:?}");
         let rows = outer.iter().try_fold(1usize, |rows, &n| rows.checked_mul(n));
         let rows = rows.ok_or_else(overflow)?;
-        let row_stride = cols.div_ceil(dtype.block_len()).checked_mul(dtype.block_bytes());
+        let row_stride = cols.div_ceil(block_len).checked_mul(block_bytes);
         let row_stride = row_stride.ok_or_else(overflow)?;
         let end = rows.checked_mul(row_stride).and_then(|bytes| bytes.checked_add(offset));
         let (end, len) = (end.ok_or_else(overflow)?, storage.bytes().len());
@@ -46,7 +69,7 @@ impl Tensor {
             return Err(Error::cut_short(end, len));
         }
         let (storage, rows) = (storage.clone(), Rows::Run(0..rows));
-        Ok(Self { storage, offset, dtype, cols, rows, row_stride, col_stride: None })
+        Ok(Self { storage, offset, dtype, cols, rows, row_stride, form: Form::Plain })
     }
 
     /// A tensor of the whole rows in `bytes`.
@@ -54,7 +77,7 @@ impl Tensor {
         let row_stride = dtype.row_bytes(cols);
         let rows = Rows::Run(0..bytes.len().checked_div(row_stride).unwrap_or(0));
         let storage = Arc::new(Storage::Owned(bytes));
-        Self { storage, offset: 0, dtype, cols, rows, row_stride, col_stride: None }
+        Self { storage, offset: 0, dtype, cols, rows, row_stride, form: Form::Plain }
     }
 
     /// An f32 tensor with rows of `cols` values.
@@ -62,7 +85,7 @@ impl Tensor {
         Self::from_bytes(DType::F32, cols, bytemuck::cast_slice(values).to_vec())
     }
 
-    /// The stored type.
+    /// The stored type. For FP8 it is bf16, and for a block format that is stored transposed, f16.
     pub fn dtype(&self) -> DType {
         self.dtype
     }
@@ -96,7 +119,12 @@ impl Tensor {
     /// The bytes of one row of a tensor that [`Self::to_dtype`] returned.
     #[inline]
     pub fn row(&self, row: usize) -> &[u8] {
-        assert!(self.col_stride.is_none(), "a transposed tensor has no contiguous rows");
+        assert!(matches!(self.form, Form::Plain), "the tensor has not been converted");
+        self.stored_bytes_of(row)
+    }
+
+    #[inline]
+    fn stored_bytes_of(&self, row: usize) -> &[u8] {
         &self.storage.bytes()[self.start_of(row)..][..self.row_stride]
     }
 
@@ -129,14 +157,21 @@ impl Tensor {
         )
     }
 
-    /// Swaps the rows and columns of a stored float matrix.
+    /// Swaps the rows and columns of a matrix.
     pub(crate) fn transposed(&self) -> Self {
-        Self {
-            cols: self.rows(),
-            rows: Rows::Run(0..self.cols),
-            row_stride: self.dtype.block_bytes(),
-            col_stride: Some(self.row_stride),
-            ..self.clone()
+        let swapped = Self { cols: self.rows(), rows: Rows::Run(0..self.cols), ..self.clone() };
+        match (&self.form, &self.rows) {
+            (Form::Plain, Rows::Run(run)) if self.dtype.block_len() == 1 => Self {
+                offset: self.offset.wrapping_add(run.start * self.row_stride),
+                row_stride: self.dtype.block_bytes(),
+                form: Form::Transposed(self.row_stride),
+                ..swapped
+            },
+            _ => Self {
+                dtype: if self.dtype.block_len() == 1 { self.dtype } else { DType::F16 },
+                form: Form::ColumnsOf(Arc::new(self.clone())),
+                ..swapped
+            },
         }
     }
 
@@ -149,15 +184,23 @@ impl Tensor {
     /// The same rows, contiguous and in `dtype`, which is the tensor's own or a writable one.
     /// They are copied only if they must be.
     pub fn to_dtype(&self, dtype: DType) -> Self {
-        if let Some(col_stride) = self.col_stride {
-            return match self.dtype.block_bytes() {
-                2 => self.gather::<2>(col_stride).to_dtype(dtype),
-                _ => self.gather::<4>(col_stride).to_dtype(dtype),
-            };
+        match &self.form {
+            Form::Plain if dtype == self.dtype => self.clone(),
+            Form::Plain => self.recode(dtype),
+            Form::Transposed(col_stride) => match self.dtype.block_bytes() {
+                2 => self.gather::<2>(*col_stride).to_dtype(dtype),
+                _ => self.gather::<4>(*col_stride).to_dtype(dtype),
+            },
+            Form::Scaled(scales) => scales.convert(self, dtype),
+            Form::ColumnsOf(matrix) => {
+                let floats =
+                    matrix.to_dtype(if dtype.block_len() == 1 { dtype } else { DType::F32 });
+                Self { rows: self.rows.clone(), ..floats.transposed() }.to_dtype(dtype)
+            }
         }
-        if dtype == self.dtype {
-            return self.clone();
-        }
+    }
+
+    fn recode(&self, dtype: DType) -> Self {
         let mut bytes = vec![0; self.rows() * dtype.row_bytes(self.cols)];
         let (mut values, mut scratch) = (vec![0.0; self.cols], Unpacked::default());
         for (row, out) in bytes.chunks_exact_mut(dtype.row_bytes(self.cols)).enumerate() {
@@ -215,14 +258,25 @@ impl Tensor {
     /// The same tensor, read from its file into `reader`'s buffer. One that is already in memory
     /// is not copied. Fetch a large one in bands of [`Self::band_rows`].
     pub fn fetch(&self, reader: &mut Reader) -> Result<Self> {
+        let form = match &self.form {
+            Form::ColumnsOf(matrix) => {
+                let form = Form::ColumnsOf(Arc::new(matrix.fetch(reader)?));
+                return Ok(Self { form, ..self.clone() });
+            }
+            Form::Scaled(scales) => Form::Scaled(Arc::new(scales.fetch(self.stored_rows())?)),
+            other => other.clone(),
+        };
         let (storage, start) = reader.read(&self.storage, self.span())?;
-        Ok(Self { storage, offset: self.offset.wrapping_sub(start), ..self.clone() })
+        Ok(Self { storage, offset: self.offset.wrapping_sub(start), form, ..self.clone() })
     }
 
     /// How many rows to fetch at a time, in multiples of `unit`, for reads of about `bytes`.
     pub fn band_rows(&self, bytes: usize, unit: usize) -> usize {
-        // Any row of a transposed matrix spans all of it.
-        let rows = self.col_stride.map_or(bytes / self.row_stride.max(1), |_| self.rows() + unit);
+        let rows = match self.form {
+            Form::Plain | Form::Scaled(_) => bytes / self.row_stride.max(1),
+            // Any row of a transposed matrix spans all of it.
+            Form::Transposed(_) | Form::ColumnsOf(_) => self.rows() + unit,
+        };
         (rows / unit).max(1) * unit
     }
 
@@ -231,15 +285,27 @@ impl Tensor {
         self.span().len()
     }
 
+    /// From the first that it shows to the last.
+    fn stored_rows(&self) -> Range<usize> {
+        match &self.rows {
+            Rows::Run(run) => run.clone(),
+            Rows::Listed(list) => {
+                let ends = list.iter().min().zip(list.iter().max());
+                ends.map_or(0..0, |(first, last)| *first..last + 1)
+            }
+        }
+    }
+
     fn span(&self) -> Range<usize> {
-        let (first, last) = match &self.rows {
-            Rows::Run(run) => (run.clone().next(), run.clone().next_back()),
-            Rows::Listed(list) => (list.iter().copied().min(), list.iter().copied().max()),
+        let rows = self.stored_rows();
+        let columns = match &self.form {
+            _ if rows.is_empty() => return 0..0,
+            Form::ColumnsOf(matrix) => return matrix.span(),
+            Form::Transposed(stride) => (self.cols - 1) * stride,
+            Form::Plain | Form::Scaled(_) => 0,
         };
-        let Some((first, last)) = first.zip(last) else { return 0..0 };
-        let columns = self.col_stride.map_or(0, |stride| (self.cols - 1) * stride);
-        let start = self.offset.wrapping_add(first * self.row_stride);
-        start..start + (last + 1 - first) * self.row_stride + columns
+        let start = self.offset.wrapping_add(rows.start * self.row_stride);
+        start..start + rows.len() * self.row_stride + columns
     }
 
     /// Stops counting a mapped tensor's pages as this process's memory, once it has been copied.
