@@ -41,7 +41,7 @@ const DEPENDENCIES: [(&str, &[&str]); 14] = [
 ];
 
 /// The files that may hold unsafe code. Clippy demands a reason for each block.
-const UNSAFE: [&str; 16] = [
+const UNSAFE: [&str; 17] = [
     "hotset-cli/src/commands/train.rs",
     "hotset-format/src/storage.rs",
     "hotset-kernels/src/attention.rs",
@@ -51,6 +51,7 @@ const UNSAFE: [&str; 16] = [
     "hotset-kernels/src/memory.rs",
     "hotset-kernels/src/simd/avx2.rs",
     "hotset-kernels/src/simd/avx512.rs",
+    "hotset-kernels/src/simd/neon.rs",
     "hotset-runtime/src/cache.rs",
     "hotset-runtime/src/cell.rs",
     "hotset-runtime/src/pool/mod.rs",

@@ -58,7 +58,7 @@ pub struct ModelArgs {
     /// Convert the head and the embedding [default: 16 bits beside a block dtype]
     #[arg(long, value_name = "DTYPE", help_heading = "Placement")]
     head_dtype: Option<DType>,
-    /// portable, avx2, avx-vnni, avx512 or avx512-bf16 [default: the best that the CPU has]
+    /// portable, avx2, avx-vnni, avx512, avx512-bf16, neon or neon-dot [default: the best that the CPU has]
     #[arg(long, value_name = "NAME", help_heading = "Placement")]
     isa: Option<Isa>,
     /// Refuse unless the weights and a whole context fit the caches

@@ -128,7 +128,7 @@ impl Kernels {
 /// Zero keeps masked positions out of a sum, and denormals out of the multipliers.
 #[inline(always)]
 pub(crate) fn weight_of<S: Simd>(s: S, x: S::F) -> S::F {
-    s.select(s.not_less(x, s.splat(-60.0)), s.exp_in_range(x), s.zero())
+    s.where_less(x, s.splat(-60.0), s.zero(), s.exp_in_range(x))
 }
 
 #[inline(always)]

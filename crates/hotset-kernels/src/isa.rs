@@ -2,6 +2,8 @@
 
 use std::{fmt, str::FromStr};
 
+#[cfg(target_arch = "aarch64")]
+use crate::simd::Neon;
 use crate::simd::Portable;
 #[cfg(target_arch = "x86_64")]
 use crate::simd::{Avx2, Avx512};
@@ -19,12 +21,23 @@ pub enum Isa {
     Avx512,
     /// AVX-512 with 8-bit and bf16 dot products.
     Avx512Bf16,
+    /// The vectors that every ARM64 CPU has.
+    Neon,
+    /// NEON with 8-bit dot products.
+    NeonDot,
 }
 
 impl Isa {
-    /// Every instruction set, slowest first.
-    pub const ALL: [Self; 5] =
-        [Self::Portable, Self::Avx2, Self::AvxVnni, Self::Avx512, Self::Avx512Bf16];
+    /// Every instruction set, with those of an architecture slowest first.
+    pub const ALL: [Self; 7] = [
+        Self::Portable,
+        Self::Avx2,
+        Self::AvxVnni,
+        Self::Avx512,
+        Self::Avx512Bf16,
+        Self::Neon,
+        Self::NeonDot,
+    ];
 
     /// The name that [`FromStr`] reads.
     pub fn name(self) -> &'static str {
@@ -34,6 +47,8 @@ impl Isa {
             Self::AvxVnni => "avx-vnni",
             Self::Avx512 => "avx512",
             Self::Avx512Bf16 => "avx512-bf16",
+            Self::Neon => "neon",
+            Self::NeonDot => "neon-dot",
         }
     }
 }
@@ -76,6 +91,8 @@ pub(crate) enum Backend {
     Avx2(Avx2<false>, Option<Avx2<true>>),
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512<false>, Option<Avx512<true>>),
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon<false>, Option<Neon<true>>),
 }
 
 impl Kernels {
@@ -103,6 +120,8 @@ impl Kernels {
             Backend::Avx2(_, vnni) => vnni.map_or(Isa::Avx2, |_| Isa::AvxVnni),
             #[cfg(target_arch = "x86_64")]
             Backend::Avx512(_, bf16) => bf16.map_or(Isa::Avx512, |_| Isa::Avx512Bf16),
+            #[cfg(target_arch = "aarch64")]
+            Backend::Neon(_, dot) => dot.map_or(Isa::Neon, |_| Isa::NeonDot),
         }
     }
 
@@ -117,7 +136,10 @@ impl Kernels {
             Isa::Avx512 => Backend::Avx512(Avx512::detect()?, None),
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512Bf16 => Backend::Avx512(Avx512::detect()?, Some(Avx512::detect()?)),
-            #[cfg(not(target_arch = "x86_64"))]
+            #[cfg(target_arch = "aarch64")]
+            Isa::Neon => Backend::Neon(Neon::detect()?, None),
+            #[cfg(target_arch = "aarch64")]
+            Isa::NeonDot => Backend::Neon(Neon::detect()?, Some(Neon::detect()?)),
             _ => return None,
         };
         Some(Self { backend })
@@ -144,6 +166,8 @@ macro_rules! dispatch {
             $crate::isa::Backend::Avx2($s, _) => vectorize!($s, $body),
             #[cfg(target_arch = "x86_64")]
             $crate::isa::Backend::Avx512($s, _) => vectorize!($s, $body),
+            #[cfg(target_arch = "aarch64")]
+            $crate::isa::Backend::Neon($s, _) => vectorize!($s, $body),
         }
     };
 }

@@ -1,11 +1,10 @@
 //! Moving lines into and out of the caches.
 #![allow(unsafe_code)]
 
+#[cfg(any(target_arch = "aarch64", target_arch = "x86_64"))]
+use std::arch::asm;
 #[cfg(target_arch = "x86_64")]
-use std::arch::{
-    asm,
-    x86_64::{_MM_HINT_T0, _mm_clflush, _mm_mfence, _mm_prefetch},
-};
+use std::arch::x86_64::{_MM_HINT_T0, _mm_clflush, _mm_mfence, _mm_prefetch};
 
 use crate::{Kernels, simd::Simd};
 
@@ -20,7 +19,12 @@ pub(crate) fn prefetch_line(address: *const u8) {
     unsafe {
         _mm_prefetch::<_MM_HINT_T0>(address.cast())
     };
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch is a hint, and never faults.
+    unsafe {
+        asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, preserves_flags, readonly))
+    };
+    #[cfg(not(any(target_arch = "aarch64", target_arch = "x86_64")))]
     let _ = address;
 }
 
@@ -30,7 +34,7 @@ pub fn prefetch(bytes: &[u8]) {
     bytes.chunks(CACHE_LINE).for_each(|line| prefetch_line(line.as_ptr()));
 }
 
-/// Evicts `bytes` from every cache. Returns false on a CPU where that is not implemented.
+/// Evicts `bytes` from every cache. Returns false on a machine where that is not implemented.
 pub fn flush(bytes: &[u8]) -> bool {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 CPU has these instructions, and each address is within `bytes`.
@@ -38,9 +42,16 @@ pub fn flush(bytes: &[u8]) -> bool {
         bytes.chunks(CACHE_LINE).for_each(|line| _mm_clflush(line.as_ptr()));
         _mm_mfence();
     };
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(all(target_arch = "aarch64", target_os = "linux"))]
+    // SAFETY: Linux lets a program evict what it can read, and each address is within `bytes`.
+    unsafe {
+        for line in bytes.chunks(CACHE_LINE) {
+            asm!("dc civac, {}", in(reg) line.as_ptr(), options(nostack, preserves_flags));
+        }
+        asm!("dsb sy", options(nostack, preserves_flags));
+    };
     let _ = bytes;
-    cfg!(target_arch = "x86_64")
+    cfg!(any(target_arch = "x86_64", all(target_arch = "aarch64", target_os = "linux")))
 }
 
 impl Kernels {
@@ -54,7 +65,14 @@ impl Kernels {
                 asm!("prefetchw [{}]", in(reg) line.as_ptr(), options(nostack, preserves_flags, readonly))
             };
         }
-        #[cfg(not(target_arch = "x86_64"))]
+        #[cfg(target_arch = "aarch64")]
+        for line in bytes.chunks(CACHE_LINE) {
+            // SAFETY: a hint that never faults.
+            unsafe {
+                asm!("prfm pstl1keep, [{}]", in(reg) line.as_ptr(), options(nostack, preserves_flags, readonly))
+            };
+        }
+        #[cfg(not(any(target_arch = "aarch64", target_arch = "x86_64")))]
         let _ = bytes;
     }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use half::f16;
-use hotset_kernels::{Activation, Attended, BLOCK, KV_PAGE, Kernels, KvLayout};
+use hotset_kernels::{Activation, Attended, BLOCK, KV_PAGE, Kernels, KvLayout, flush, prefetch};
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 
 fn assert_close(
@@ -173,5 +173,29 @@ proptest! {
             assert!(codes.iter().all(|code| *code < 16) && (reported - squares).abs() <= 1e-5 * squares);
             assert!(size < 1.0 || (0..x.len()).all(|at| lost(at).abs() <= 0.48 * f64::from(size)));
         }
+    }
+}
+
+#[test]
+fn the_largest_value_passes_over_nan_and_relu_keeps_it() {
+    for (kernels, at) in
+        Kernels::available().flat_map(|kernels| (0..37).map(move |at| (kernels, at)))
+    {
+        let mut x: Vec<f32> = (0..37).map(|index| -((index + 36 - at) % 37) as f32).collect();
+        x[at as usize] = f32::NAN;
+        assert_eq!(kernels.largest(&x), 0.0, "{}", kernels.isa());
+        kernels.activate(Activation::Relu, &mut x);
+        assert!(x[at as usize].is_nan(), "{}", kernels.isa());
+    }
+}
+
+#[test]
+fn moving_lines_between_caches_changes_no_byte() {
+    let bytes = vec![7; 1000];
+    flush(&bytes);
+    prefetch(&bytes);
+    for kernels in Kernels::available() {
+        kernels.prefetch_to_write(&bytes);
+        assert_eq!(kernels.read_through(&bytes), 0x0707_0707);
     }
 }

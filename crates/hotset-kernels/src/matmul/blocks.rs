@@ -41,7 +41,7 @@ impl<const FORM: usize> BlockProduct<FORM> {
                 return s.and(line, s.splat_int((field.mask << field.shift) as i32));
             }
             let moved = match field.shift.checked_sub(field.place) {
-                Some(down) => s.shr(line, down),
+                Some(down) => s.shr_bytes(line, down),
                 None => s.shl(line, field.place - field.shift),
             };
             codes = s.or(codes, s.and(moved, s.splat_int((field.mask << field.place) as i32)));

@@ -78,6 +78,10 @@ impl Kernels {
             (Backend::Avx512(s, _), _) => walk_any(s, job),
             #[cfg(target_arch = "x86_64")]
             (Backend::Avx2(s, _), _) => walk_any(s, job),
+            #[cfg(target_arch = "aarch64")]
+            (Backend::Neon(_, Some(s)), Layout::Blocks(blocks)) => walk_blocks(s, blocks, job),
+            #[cfg(target_arch = "aarch64")]
+            (Backend::Neon(s, _), _) => walk_any(s, job),
             (Backend::Portable(s), _) => walk_any(s, job),
         }
     }

@@ -1,7 +1,7 @@
 //! The one vector type that every kernel is written over: 16 lanes of 32 bits.
 
 /// Implements methods whose bodies are intrinsics of the implementing type's instruction set.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "aarch64", target_arch = "x86_64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($arg:ident: $ty:ty),*) $(-> $ret:ty)? $body:block)*) => {$(
         #[inline(always)]
@@ -17,8 +17,12 @@ macro_rules! intrinsics {
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
+#[cfg(target_arch = "aarch64")]
+pub(crate) use neon::Neon;
 pub(crate) use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use {avx2::Avx2, avx512::Avx512};
@@ -68,6 +72,11 @@ pub(crate) trait Simd: Copy {
     fn not_less(self, a: Self::F, b: Self::F) -> u16;
     /// `a` in the lanes of `mask`, and `b` elsewhere.
     fn select(self, mask: u16, a: Self::F, b: Self::F) -> Self::F;
+    /// `then` in the lanes where `a < b`, and `otherwise` elsewhere.
+    #[inline(always)]
+    fn where_less(self, a: Self::F, b: Self::F, then: Self::F, otherwise: Self::F) -> Self::F {
+        self.select(self.not_less(a, b), otherwise, then)
+    }
 
     /// Rounds to nearest, ties to even.
     fn round(self, v: Self::F) -> Self::I;
@@ -90,6 +99,11 @@ pub(crate) trait Simd: Copy {
     fn or(self, a: Self::I, b: Self::I) -> Self::I;
     fn shl(self, v: Self::I, count: u32) -> Self::I;
     fn shr(self, v: Self::I, count: u32) -> Self::I;
+    /// Shifts each byte right. The bits that enter it may be anything.
+    #[inline(always)]
+    fn shr_bytes(self, v: Self::I, count: u32) -> Self::I {
+        self.shr(v, count)
+    }
     /// Divides signed lanes that are multiples of 16.
     fn sixteenth(self, v: Self::I) -> Self::I;
     /// Replaces each byte, which is below 16, with that entry of `table`.
@@ -136,7 +150,7 @@ pub(crate) trait Simd: Copy {
     #[inline(always)]
     fn exp(self, x: Self::F) -> Self::F {
         let x = self.max(self.splat(-87.0), x);
-        let x = self.select(self.not_less(self.splat(88.0), x), x, self.splat(88.0));
+        let x = self.where_less(self.splat(88.0), x, self.splat(88.0), x);
         self.exp_in_range(x)
     }
 
