@@ -41,7 +41,7 @@ const DEPENDENCIES: [(&str, &[&str]); 14] = [
 ];
 
 /// The files that may hold unsafe code. Clippy demands a reason for each block.
-const UNSAFE: [&str; 17] = [
+const UNSAFE: &[&str] = &[
     "hotset-cli/src/commands/train.rs",
     "hotset-format/src/storage.rs",
     "hotset-kernels/src/attention.rs",
@@ -54,11 +54,13 @@ const UNSAFE: [&str; 17] = [
     "hotset-kernels/src/simd/neon.rs",
     "hotset-runtime/src/cache.rs",
     "hotset-runtime/src/cell.rs",
+    "hotset-runtime/src/pool/crew.rs",
     "hotset-runtime/src/pool/mod.rs",
     "hotset-runtime/src/pool/seat.rs",
     "hotset-runtime/src/worker/attention.rs",
     "hotset-runtime/src/worker/convolution.rs",
     "hotset-runtime/tests/allocations.rs",
+    "hotset-runtime/tests/loom.rs",
 ];
 
 const LONGEST_FILE: usize = 600;

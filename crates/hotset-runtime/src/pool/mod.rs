@@ -4,45 +4,27 @@
 //! time from one that works.
 #![allow(unsafe_code)]
 
+mod crew;
 mod seat;
 mod signal;
+mod sync;
 
 use std::{
-    any::Any,
-    cell::UnsafeCell,
     io,
-    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
-    sync::{
-        Arc, Mutex, MutexGuard, PoisonError, Weak,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
+use crew::Crew;
 use hotset_topology::os::{self, Region};
 use parking_lot::FairMutex;
-use seat::Progress;
 pub(crate) use seat::Seat;
-use signal::{Lobby, Padded};
 
 use crate::cell::SharedRegion;
 
-type Task<'a> = &'a (dyn Fn(u64, usize) + Sync);
-
-struct Shared {
-    /// The number of the latest job, and its task; `None` tells the threads to end.
-    job: Padded<(AtomicU64, UnsafeCell<Option<Task<'static>>>)>,
-    progress: Vec<Progress>,
-    lobby: Lobby,
-    panic: Mutex<Option<Box<dyn Any + Send>>>,
-}
-
-// SAFETY: the task is written only between jobs, and read only after the number that announces it.
-unsafe impl Sync for Shared {}
-
 pub(crate) struct Pool {
-    shared: Arc<Shared>,
+    crew: Arc<Crew>,
     threads: Vec<JoinHandle<()>>,
     outboxes: Vec<SharedRegion>,
     jobs: u64,
@@ -81,20 +63,21 @@ impl Pool {
         // Where workers outnumber the CPUs, a spinner would hold up the one that it waits for.
         let spins = cpus[0].is_some()
             || thread::available_parallelism().is_ok_and(|room| cpus.len() <= room.get());
-        let shared = Arc::new(Shared {
-            job: Padded::default(),
-            progress: cpus.iter().map(|_| Progress::default()).collect(),
-            lobby: Lobby::new(spins),
-            panic: Mutex::new(None),
-        });
-        let callers_cpu = cpus[0];
+        Self::start(cpus, spins)
+    }
+
+    fn start(cpus: &[Option<usize>], spins: bool) -> io::Result<Self> {
+        let (crew, callers_cpu) = (Arc::new(Crew::new(cpus.len(), spins)), cpus[0]);
         let (threads, outboxes) = (Vec::new(), Vec::new());
-        let mut pool = Self { shared, threads, outboxes, jobs: 0, callers_cpu, last_move: None };
+        let mut pool = Self { crew, threads, outboxes, jobs: 0, callers_cpu, last_move: None };
         for (index, &cpu) in cpus.iter().enumerate().skip(1) {
-            let (shared, thread) = (pool.shared.clone(), thread::Builder::new());
-            pool.threads.push(
-                thread.name(format!("hotset-{index}")).spawn(move || shared.serve(index, cpu))?,
-            );
+            let crew = pool.crew.clone();
+            let serve = move || {
+                cpu.map(os::pin_to);
+                // SAFETY: each index gets one thread.
+                unsafe { crew.serve(index) }
+            };
+            pool.threads.push(thread::Builder::new().name(format!("hotset-{index}")).spawn(serve)?);
         }
         Ok(pool)
     }
@@ -104,7 +87,7 @@ impl Pool {
         let bytes = 2 * (4 * words).next_multiple_of(4096);
         if self.outboxes.first().is_none_or(|outbox| outbox.len() < bytes) {
             let outbox = |_| Region::sparse(bytes).map(SharedRegion::new);
-            self.outboxes = self.shared.progress.iter().map(outbox).collect::<io::Result<_>>()?;
+            self.outboxes = (0..self.crew.workers()).map(outbox).collect::<io::Result<_>>()?;
         }
         Ok(())
     }
@@ -116,41 +99,11 @@ impl Pool {
         team_size: usize,
         job: impl Fn(&mut Seat<'_>, &mut S) + Sync,
     ) {
-        struct States<S>(*mut S);
-        // SAFETY: each state goes to one thread.
-        unsafe impl<S: Send> Sync for States<S> {}
-
-        assert!(
-            states.len() == self.shared.progress.len() && states.len().is_multiple_of(team_size)
-        );
+        assert!(states.len() == self.crew.workers() && states.len().is_multiple_of(team_size));
         self.move_caller();
         self.jobs += 1;
-        let (shared, outboxes, states) =
-            (&*self.shared, &self.outboxes[..], States(states.as_mut_ptr()));
-        let task = move |number: u64, index: usize| {
-            let (states, place) = (&states, (number, index, team_size));
-            // SAFETY: each worker calls this once with its own index, after the last job has ended.
-            let (mut seat, state) = unsafe {
-                (
-                    Seat::new(place, &shared.progress, &shared.lobby, outboxes),
-                    &mut *states.0.add(index),
-                )
-            };
-            job(&mut seat, state);
-        };
-        // SAFETY: no worker reads the slot between jobs. The task outlives its use, since `perform`
-        // does not unwind and this function returns only when every worker has finished.
-        unsafe {
-            shared.announce(self.jobs, Some(std::mem::transmute::<Task<'_>, Task<'static>>(&task)))
-        };
-        shared.perform(&task, self.jobs, 0);
-        shared.progress[1..]
-            .iter()
-            .for_each(|worker| worker.await_finish(self.jobs, &shared.lobby));
-        let panic = lock(&shared.panic).take();
-        if let Some(panic) = panic {
-            resume_unwind(panic);
-        }
+        // SAFETY: `self` is borrowed exclusively, and counts the jobs. The sizes were checked.
+        unsafe { self.crew.run((self.jobs, team_size), &self.outboxes, states, job) }
     }
 
     /// The caller's thread is not ours to pin, but its shard should stay in one core's cache.
@@ -166,69 +119,51 @@ impl Pool {
     }
 }
 
-impl Shared {
-    /// # Safety
-    /// Every worker must have finished the last job, and `task` must outlive this one.
-    unsafe fn announce(&self, number: u64, task: Option<Task<'static>>) {
-        // SAFETY: the caller's promise.
-        unsafe { *self.job.0.1.get() = task };
-        self.job.0.0.store(number, Ordering::Release);
-        self.lobby.wake();
-    }
-
-    fn serve(&self, index: usize, cpu: Option<usize>) {
-        cpu.map(os::pin_to);
-        for number in 1.. {
-            self.lobby.wait(&self.job.0.0, number, || false);
-            // SAFETY: the slot was written before the number, and is not written again until this
-            // worker has finished.
-            let Some(task) = (unsafe { *self.job.0.1.get() }) else { return };
-            self.perform(task, number, index);
-        }
-    }
-
-    fn perform(&self, task: *const (dyn Fn(u64, usize) + Sync + '_), number: u64, index: usize) {
-        // SAFETY: the task lives until every worker has finished. It is a pointer since it may be
-        // gone before this function returns.
-        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| unsafe { (*task)(number, index) })) {
-            lock(&self.panic).get_or_insert(panic);
-        }
-        self.progress[index].finish(number, &self.lobby);
-    }
-}
-
 impl Drop for Pool {
     fn drop(&mut self) {
         // SAFETY: `run` has returned, so every worker has finished.
-        unsafe { self.shared.announce(self.jobs + 1, None) };
+        unsafe { self.crew.dismiss(self.jobs) };
         self.threads.drain(..).for_each(|thread| drop(thread.join()));
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::{
+        panic::{AssertUnwindSafe, catch_unwind},
+        sync::atomic::{AtomicU32, Ordering},
+    };
+
     use super::*;
 
     #[test]
-    fn teammates_read_what_was_written_before_each_exchange() {
-        for (workers, team_size) in [(2, 2), (6, 3), (16, 16), (64, 4)] {
-            let mut pool = Pool::new(&vec![None; workers]).unwrap();
+    fn meetings_hold_with_many_workers_of_which_some_are_late() {
+        for (workers, spins) in [2, 6, 16, 64].into_iter().flat_map(|n| [(n, false), (n, true)]) {
+            let mut pool = Pool::start(&vec![None; workers], spins).unwrap();
             pool.reserve_outboxes(1).unwrap();
-            let mut sums = vec![0; workers];
-            pool.run(&mut sums, team_size, |seat, sum| {
-                for round in 0..40 {
-                    seat.outbox()[0] = round * 100 + seat.index() as u32;
-                    seat.exchange(|| false);
-                    for other in seat.team() {
-                        assert_eq!(seat.inbox(other)[0], round * 100 + other as u32);
-                        *sum += 1;
+            for team_size in [workers, workers / 2, 2] {
+                let (mut sums, arrivals) = (vec![0; workers], AtomicU32::new(0));
+                pool.run(&mut sums, team_size, |seat, sum| {
+                    for round in 0..60 {
+                        // Late enough that those who wait go from yielding to sleep.
+                        if round % 10 == 3 && seat.index() == round as usize * 7 % workers {
+                            thread::sleep(Duration::from_millis(2));
+                        }
+                        seat.outbox()[0] = round * 100 + seat.index() as u32;
+                        seat.exchange(|| false);
+                        for other in seat.team() {
+                            assert_eq!(seat.inbox(other)[0], round * 100 + other as u32);
+                            *sum += 1;
+                        }
+                        if round % 7 == 0 {
+                            arrivals.fetch_add(1, Ordering::Relaxed);
+                            seat.barrier(|| false);
+                            assert!(arrivals.load(Ordering::Relaxed) / workers as u32 > round / 7);
+                        }
                     }
-                    if round % 7 == 0 {
-                        seat.barrier(|| false);
-                    }
-                }
-            });
-            assert_eq!(sums, vec![40 * team_size; workers]);
+                });
+                assert_eq!(sums, vec![60 * team_size; workers]);
+            }
         }
     }
 

@@ -1,12 +1,12 @@
 //! How workers meet during a job, and hand each other their results.
 #![allow(unsafe_code)]
 
-use std::{
-    ops::Range,
-    sync::atomic::{AtomicU64, Ordering},
-};
+use std::{ops::Range, sync::atomic::Ordering};
 
-use super::signal::{Lobby, Padded};
+use super::{
+    signal::{Lobby, Padded},
+    sync::AtomicU64,
+};
 use crate::cell::SharedRegion;
 
 /// How far one worker has come: the job's number in the upper bits, then a count of meetings.

@@ -1,18 +1,20 @@
 //! Waiting for another thread's counter: spin, then yield, then sleep.
 
 use std::{
-    sync::{
-        Condvar, Mutex, PoisonError,
-        atomic::{AtomicU64, AtomicUsize, Ordering, fence},
-    },
-    time::{Duration, Instant},
+    sync::{PoisonError, atomic::Ordering},
+    time::Duration,
+};
+
+use super::sync::{
+    AtomicU64, AtomicUsize, Condvar, Instant, Mutex, SPINS_PER_CLOCK_READING, fence, spin_loop,
+    yield_now,
 };
 
 /// Longer than the usual wait for a worker that is running.
-const SPIN: Duration = Duration::from_micros(30);
+pub(super) const SPIN: Duration = Duration::from_micros(30);
 /// Waking a sleeper can take as long as several tokens, so for this long a waiter only gives way
 /// to whatever else wants its CPU.
-const YIELD: Duration = Duration::from_millis(1);
+pub(super) const YIELD: Duration = Duration::from_millis(1);
 
 /// Keeps a value out of its neighbours' cache lines, and out of the pairs that prefetchers fetch.
 #[derive(Debug, Default)]
@@ -37,7 +39,6 @@ impl Lobby {
     /// it found something to do.
     #[inline]
     pub fn wait(&self, counter: &AtomicU64, target: u64, mut idle: impl FnMut() -> bool) {
-        const SPINS_PER_CLOCK_READING: usize = 64;
         let mut first_reading = None;
         loop {
             for _ in 0..SPINS_PER_CLOCK_READING {
@@ -45,7 +46,7 @@ impl Lobby {
                     return;
                 }
                 if !idle() {
-                    std::hint::spin_loop();
+                    spin_loop();
                 }
             }
             let waited = first_reading.get_or_insert_with(Instant::now).elapsed();
@@ -55,7 +56,7 @@ impl Lobby {
             if waited >= SPIN {
                 // The one that this waits for may be asleep, waiting for this.
                 self.wake();
-                std::thread::yield_now();
+                yield_now();
             }
         }
     }
