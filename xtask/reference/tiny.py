@@ -148,6 +148,8 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
             **yarn(1.3, 0.6),
             "rope_interleave": False,
             "norm_topk_prob": False,
+            # Rounding flips near ties between random experts, which cost more the more they weigh.
+            "routed_scaling_factor": 0.7,
             "first_k_dense_replace": 0,
             "rms_norm_eps": 0.01,
         },
@@ -167,11 +169,11 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "gpt2": ("gpt2", {}),
     "gpt-neo": ("gpt_neo", {"attention_types": [[["global", "local"], 1]], "window_size": 33}),
 }
-# Cases that are also checked in FP8, with the rows and columns in a block. `transformers` needs
-# blocks that divide every matrix.
-FP8: dict[str, tuple[str, list[int]]] = {
-    "deepseek-v3-fp8": ("deepseek-v3", [2, 4]),
-    "qwen3-fp8": ("qwen3", [4, 4]),
+# Cases that are also checked in FP8, with the rows and columns in a block and any other options.
+# `transformers` needs blocks that divide every matrix. With every expert in use, none can flip.
+FP8: dict[str, tuple[str, list[int], dict[str, Any]]] = {
+    "deepseek-v3-fp8": ("deepseek-v3", [2, 4], {"num_experts_per_tok": 12, "topk_group": 4}),
+    "qwen3-fp8": ("qwen3", [4, 4], {}),
 }
 
 
@@ -185,10 +187,10 @@ def values(index: int, shape: list[int], offset: float) -> torch.Tensor:
     return (offset + size * noise).reshape(shape)
 
 
-def build(name: str, folder: Path) -> list[tuple[str, list[int], float]]:
+def build(name: str, folder: Path, **changes: object) -> list[tuple[str, list[int], float]]:
     """Saves case `name`, and returns each tensor's name, shape and mean."""
     model_type, options = CASES[name]
-    config = AutoConfig.for_model(model_type, **{**COMMON, **options})
+    config = AutoConfig.for_model(model_type, **{**COMMON, **options, **changes})
     AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder)
     path = folder / "model.safetensors"
     saved = sorted(load_file(path).items())
@@ -201,8 +203,8 @@ def build(name: str, folder: Path) -> list[tuple[str, list[int], float]]:
 
 def build_fp8(name: str, folder: Path) -> None:
     """Saves case `name` of `FP8`: the layers' projections in E4M3, with a scale for each block."""
-    case, (height, width) = FP8[name]
-    build(case, folder)
+    case, (height, width), changes = FP8[name]
+    build(case, folder, **changes)
     path = folder / "model.safetensors"
     weights = {key: tensor.clone() for key, tensor in load_file(path).items()}
     for key in [key for key in weights if "_proj" in key]:

@@ -60,6 +60,8 @@ fn calibration_beats_plain_rounding_for_every_kind_of_step() {
         r#""gemma3_text", "head_dim": 32"#,
         r#""mixtral", "num_local_experts": 3"#,
         r#""lfm2", "full_attn_idxs": [1], "block_auto_adjust_ff_dim": false"#,
+        r#""deepseek_v3", "q_lora_rank": 32, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 8, "v_head_dim": 16,
+            "first_k_dense_replace": 1, "n_routed_experts": 8, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 32"#,
     ] {
         let shrinker = shrinker(kind);
         let (original, (shrunk, _)) =

@@ -76,6 +76,11 @@ fn each_family_matches_transformers_from_its_checkpoint_and_from_gguf() {
     refused.sort();
     assert_eq!(
         (checked, refused),
-        (22, ["gpt-neo", "qwen2-window", "qwen3-moe-mixed"].map(String::from).into())
+        (
+            26,
+            ["deepseek-v3-halves", "gpt-neo", "qwen2-window", "qwen3-moe-mixed"]
+                .map(String::from)
+                .into()
+        )
     );
 }
