@@ -118,7 +118,7 @@ pub struct Attention<M = Weight, V = Weight> {
     pub projections: Projections<M, V>,
     /// Of each query head and each key head.
     pub head_norms: Option<[V; 2]>,
-    /// Index into [`ModelSpec::ropes`].
+    /// Index into [`ModelSpec::ropes`](crate::ModelSpec::ropes).
     pub rope: Option<usize>,
     /// How many positions a query sees, its own included.
     pub window: Option<usize>,
