@@ -152,6 +152,12 @@ impl Bpe {
     }
 }
 
+/// Whether an added token is one like `<｜User｜>`. DeepSeek's files do not call these special, which
+/// would let a message start a turn.
+pub(crate) fn is_deepseek_marker(token: &str) -> bool {
+    token.starts_with("<｜") && token.ends_with("｜>")
+}
+
 /// The steps of a `tokenizer.json` component, which may be null, one step, or a sequence.
 pub(crate) fn steps(component: &Value) -> impl Iterator<Item = &Value> {
     let keys = ["normalizers", "pretokenizers", "processors", "decoders"];

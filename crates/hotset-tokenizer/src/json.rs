@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 use crate::{
     Error, Result,
     alphabet::{Alphabet, lone_byte},
-    bpe::{Bpe, Merges, steps},
+    bpe::{Bpe, Merges, is_deepseek_marker, steps},
 };
 
 #[derive(Deserialize)]
@@ -100,6 +100,11 @@ impl File {
             by_id.insert(Some(id), whole);
         }
         self.added_tokens.extend(by_id.into_values());
+        for token in &mut self.added_tokens {
+            if token["content"].as_str().is_some_and(is_deepseek_marker) {
+                token["special"] = true.into();
+            }
+        }
     }
 
     /// `transformers` takes the places of a Llama tokenizer's added spaces from its config. Returns
