@@ -178,7 +178,7 @@ fn a_barrier_orders_the_workers_of_different_teams() {
 #[test]
 fn a_panic_leaves_no_one_waiting() {
     check(2, false, 2, |pool| {
-        let failing = |seat: &mut Seat<'_>, _: &mut ()| {
+        let failing = |seat: &mut Seat<'_>, passed: &mut bool| {
             if seat.index() == 1 {
                 seat.outbox()[0] = 7;
                 resume_unwind(Box::new("on purpose"));
@@ -186,8 +186,12 @@ fn a_panic_leaves_no_one_waiting() {
             seat.exchange(|| false);
             assert_eq!(seat.inbox(1)[0], 7);
             seat.barrier(|| false);
+            *passed = true;
         };
-        let caught = catch_unwind(AssertUnwindSafe(|| pool.run(&mut [(); 2], 2, failing)));
+        // Only the first panic is passed on, so a failed check would otherwise go unseen.
+        let mut passed = [false; 2];
+        let caught = catch_unwind(AssertUnwindSafe(|| pool.run(&mut passed, 2, failing)));
         assert_eq!(caught.unwrap_err().downcast_ref(), Some(&"on purpose"));
+        assert_eq!(passed, [true, false]);
     });
 }
