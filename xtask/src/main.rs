@@ -2,7 +2,9 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod dependencies;
 mod llama_cpp;
+mod platforms;
 mod setup;
 mod shell;
 mod synth;
@@ -26,8 +28,10 @@ enum Task {
     },
     /// Write seeded random weights in a named shape
     Synth(synth::Args),
-    /// Check where unsafe code and intrinsics live, and the direction of dependencies
+    /// Check where unsafe code and intrinsics live, and the direction, use and licences of dependencies
     Tidy,
+    /// Install what is missing, and test other CPUs by emulation and other systems by type-checking
+    Platforms(platforms::Args),
     /// Compare token ids and logits with transformers, in a Python environment of its own
     ReferenceCheck {
         /// Passed to xtask/reference/check.py; try --help
@@ -65,6 +69,7 @@ fn main() -> Result<()> {
         }
         Task::Synth(args) => synth::run(&args),
         Task::Tidy => tidy::run(),
+        Task::Platforms(args) => platforms::run(&args),
         Task::ReferenceCheck { arguments } => reference_script("check")?.args(arguments).run(),
         Task::Quantization { arguments } => {
             let programs = llama_cpp::bench_program(false)?.with_file_name("");

@@ -3,6 +3,7 @@
 use std::{
     io::{self, IsTerminal},
     path::{Path, PathBuf},
+    process::Command,
 };
 
 use anyhow::{Result, bail, ensure};
@@ -49,6 +50,21 @@ pub const CXX: Need = Need {
     probe: &["c++", "--version"],
     packages: ["g++", "gcc-c++", "gcc", "gcc"],
 };
+pub const QEMU: Need = Need {
+    what: "QEMU's user-mode emulators",
+    probe: &["qemu-aarch64", "--version"],
+    packages: ["qemu-user", "qemu-user", "qemu-user", ""],
+};
+pub const ARM64_LINKER: Need = Need {
+    what: "a linker for ARM64",
+    probe: &["aarch64-linux-gnu-gcc", "--version"],
+    packages: ["gcc-aarch64-linux-gnu", "gcc-aarch64-linux-gnu", "aarch64-linux-gnu-gcc", ""],
+};
+pub const ARM64_LIBC: Need = Need {
+    what: "a C library for ARM64",
+    probe: &["test", "-e", "/usr/aarch64-linux-gnu/lib/libc.so"],
+    packages: ["libc6-dev-arm64-cross", "", "aarch64-linux-gnu-glibc", ""],
+};
 
 /// Installs those of `needs` that are missing. At a terminal it asks first.
 pub fn install(needs: &[Need]) -> Result<()> {
@@ -92,6 +108,39 @@ pub fn lint_tools() -> Result<()> {
         command("rustup").args(["component", "add", "rustfmt", "clippy"]).run()?;
     }
     Ok(())
+}
+
+/// The folder of programs of the oldest supported Rust, which has a library for each of `targets`.
+pub fn oldest_rust(targets: &[&str]) -> Result<PathBuf> {
+    const VERSION: &str = env!("CARGO_PKG_RUST_VERSION");
+    // conda-forge's is preferred as it stays within the build folder.
+    let folder = built(&format!("platforms/rust-{VERSION}"));
+    if targets.iter().all(|target| folder.join("lib/rustlib").join(target).exists()) {
+        return Ok(folder.join("bin"));
+    }
+    eprintln!("Installing Rust {VERSION} for {}", targets.join(", "));
+    if has_micromamba() {
+        let libraries = targets.iter().map(|target| format!("rust-std-{target}={VERSION}"));
+        micromamba_create(&folder).arg(format!("rust={VERSION}")).args(libraries).run()?;
+        return Ok(folder.join("bin"));
+    }
+    command("rustup")
+        .args(["toolchain", "install", VERSION, "--profile=minimal", "--component=clippy"])
+        .args(["--no-self-update", "--target", &targets.join(",")])
+        .run()?;
+    let cargo = command("rustup").args(["which", "--toolchain", VERSION, "cargo"]).read()?;
+    Ok(Path::new(cargo.trim()).with_file_name(""))
+}
+
+fn has_micromamba() -> bool {
+    command("micromamba").arg("--version").works()
+}
+
+/// Makes an environment in `folder`, of the packages that are added as arguments.
+fn micromamba_create(folder: &Path) -> Command {
+    let mut create = command("micromamba");
+    create.args(["create", "--quiet", "--yes", "--channel", "conda-forge", "--prefix"]).arg(folder);
+    create
 }
 
 /// A Python that has what lints, builds and tests the package, and the clients of the server.
@@ -147,14 +196,10 @@ pub fn reference_python(more: &[&str]) -> Result<PathBuf> {
     const MODULES: [&str; 2] = ["torch", "transformers"];
     let folder = built("python/reference");
     let python = folder.join("bin/python");
-    if !has_modules(&python, &MODULES) && command("micromamba").arg("--version").works() {
+    if !has_modules(&python, &MODULES) && has_micromamba() {
         eprintln!("Installing PyTorch and transformers into {}", folder.display());
         let packages = ["python=3.12", "pytorch-cpu", "transformers>=5"];
-        command("micromamba")
-            .args(["create", "--quiet", "--yes", "--channel", "conda-forge", "--prefix"])
-            .arg(&folder)
-            .args(packages)
-            .run()?;
+        micromamba_create(&folder).args(packages).run()?;
     }
     virtual_environment("reference", &[&MODULES[..], more].concat())
 }

@@ -42,6 +42,24 @@ pub fn in_workspace(program: impl AsRef<OsStr>) -> Command {
     program
 }
 
+pub fn metadata(options: &str) -> Result<serde_json::Value> {
+    Ok(serde_json::from_str(&cargo(&format!("metadata --format-version 1 {options}")).read()?)?)
+}
+
+/// Every Rust source under `folder`.
+pub fn rust_files(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for entry in std::fs::read_dir(folder)? {
+        let path = entry?.path();
+        if path.is_dir() {
+            files.extend(rust_files(&path)?);
+        } else if path.extension().is_some_and(|extension| extension == "rs") {
+            files.push(path);
+        }
+    }
+    Ok(files)
+}
+
 /// Builds the `hotset` command, and returns its path.
 pub fn release_binary() -> Result<PathBuf> {
     crate::setup::build_tools()?;

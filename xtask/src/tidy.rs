@@ -2,10 +2,13 @@
 
 use std::fs;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::shell::{Run, cargo, root};
+use crate::{
+    dependencies,
+    shell::{metadata, root, rust_files},
+};
 
 /// Each crate, and the crates of this workspace that it may depend on.
 const DEPENDENCIES: [(&str, &[&str]); 14] = [
@@ -66,22 +69,15 @@ const UNSAFE: &[&str] = &[
 const LONGEST_FILE: usize = 600;
 
 pub fn run() -> Result<()> {
-    let mut faults = dependency_faults()?;
-    let mut folders = vec![root().join("crates")];
-    while let Some(folder) = folders.pop() {
-        for entry in fs::read_dir(folder)? {
-            let path = entry?.path();
-            if path.is_dir() {
-                folders.push(path);
-            } else if path.extension().is_some_and(|extension| extension == "rs") {
-                let name =
-                    path.strip_prefix(root().join("crates"))?.to_string_lossy().replace('\\', "/");
-                faults.extend(
-                    source_faults(&name, &fs::read_to_string(&path)?)
-                        .map(|fault| format!("{name} {fault}")),
-                );
-            }
-        }
+    let (metadata, crates) = (metadata("--no-deps")?, root().join("crates"));
+    let packages = metadata["packages"].as_array().context("cargo lists no packages")?;
+    let mut faults = direction_faults(packages);
+    faults.extend(dependencies::unused_faults(packages)?);
+    faults.extend(dependencies::licence_faults()?);
+    for path in rust_files(&crates)? {
+        let name = path.strip_prefix(&crates)?.to_string_lossy().replace('\\', "/");
+        let source = fs::read_to_string(&path)?;
+        faults.extend(source_faults(&name, &source).map(|fault| format!("{name} {fault}")));
     }
     if fs::read_to_string(root().join(".cargo/config.toml"))?.contains("target-cpu") {
         faults.push("instruction sets are chosen at run time, so no target-cpu may be set".into());
@@ -109,11 +105,9 @@ fn source_faults(name: &str, source: &str) -> impl Iterator<Item = &'static str>
     rules.into_iter().filter_map(|(broken, fault)| broken.then_some(fault))
 }
 
-fn dependency_faults() -> Result<Vec<String>> {
-    let metadata: Value =
-        serde_json::from_str(&cargo("metadata --no-deps --format-version 1").read()?)?;
+fn direction_faults(packages: &[Value]) -> Vec<String> {
     let mut faults = Vec::new();
-    for package in metadata["packages"].as_array().into_iter().flatten() {
+    for package in packages {
         let allowed = DEPENDENCIES
             .iter()
             .find(|(name, _)| package["name"] == *name)
@@ -126,7 +120,7 @@ fn dependency_faults() -> Result<Vec<String>> {
             }
         }
     }
-    Ok(faults)
+    faults
 }
 
 #[cfg(test)]

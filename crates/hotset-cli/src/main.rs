@@ -8,7 +8,9 @@ mod output;
 use std::{io, process::ExitCode};
 
 use clap::{Parser, Subcommand};
-use commands::{bench, chat, check, export, generate, hw, info, score, serve, tokenize, train};
+use commands::{
+    bench, chat, check, completions, export, generate, hw, info, score, serve, tokenize, train,
+};
 
 /// Runs language models from the fastest memory that can hold them
 #[derive(Parser)]
@@ -45,6 +47,8 @@ enum Command {
     Serve(serve::Args),
     /// Train a model that is sized to a cache
     Train(train::Args),
+    /// Print a script that completes commands and options in a shell
+    Completions(completions::Args),
 }
 
 fn main() -> ExitCode {
@@ -61,6 +65,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::run(args, json),
         Command::Serve(args) => serve::run(args, json),
         Command::Train(args) => train::run(args, json),
+        Command::Completions(args) => completions::run(args, json),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     if error

@@ -3,6 +3,7 @@
 pub mod bench;
 pub mod chat;
 pub mod check;
+pub mod completions;
 pub mod export;
 pub mod generate;
 pub mod hw;

@@ -1,6 +1,7 @@
 //! The `hotset` program, run as its users run it.
 
 mod commands;
+mod completions;
 mod hub;
 mod real_models;
 
