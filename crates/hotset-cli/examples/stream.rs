@@ -21,7 +21,7 @@ fn main() -> Result<()> {
             evict: None,
             cold: false,
         };
-        let engine = model.bench(work)?.decode.context("it decoded nothing")?;
+        let engine = model.bench(work, &[])?.decode.context("it decoded nothing")?;
         let (start, generate) = (Instant::now(), model.generate(prompt?).max_tokens(TOKENS));
         generate
             .temperature(0.0)

@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
+use bytesize::ByteSize;
 use clap::builder::FalseyValueParser;
 use hotset::{CpuList, DType, Download, Isa, Location, Model, Options};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -58,6 +59,9 @@ pub struct ModelArgs {
     /// Convert the head and the embedding [default: 16 bits beside a block dtype]
     #[arg(long, value_name = "DTYPE", help_heading = "Placement")]
     head_dtype: Option<DType>,
+    /// Bound the whole process, like 4GiB; what does not fit is read from disk [default: the memory available]
+    #[arg(long, value_name = "SIZE", help_heading = "Placement")]
+    ram: Option<ByteSize>,
     /// portable, avx2, avx-vnni, avx512, avx512-bf16, neon or neon-dot [default: the best that the CPU has]
     #[arg(long, value_name = "NAME", help_heading = "Placement")]
     isa: Option<Isa>,
@@ -82,6 +86,7 @@ impl ModelArgs {
         with_progress()
             .cores(self.cores.clone())
             .threads(self.threads.map(usize::from))
+            .ram(self.ram.map(|size| size.0))
             .isa(self.isa)
     }
 

@@ -4,6 +4,7 @@ mod commands;
 mod input;
 mod load;
 mod output;
+mod waiting;
 
 use std::{io, process::ExitCode};
 

@@ -101,6 +101,11 @@ impl Checkpoint {
         &self.spec
     }
 
+    /// The files that it is read from.
+    pub fn files(&self) -> &[PathBuf] {
+        &self.files
+    }
+
     /// The spec as steps.
     pub fn program(&self) -> &Program {
         &self.program

@@ -25,6 +25,18 @@ impl Placement {
         options: &Options,
     ) -> Self {
         let (weights, budget) = (size(plan.total(|w| w.weight_bytes)), cache_budget(plan));
+        if let (Some(_), Some(ram)) = (&plan.tiers.disk, plan.tiers.ram) {
+            let (tiers, budget) = (plan.weights(), size(ram.budget));
+            return Self(match tiers.disk {
+                0 => format!(
+                    "in RAM: {weights} of weights, until the KV cache needs some of the {budget} allowed"
+                ),
+                _ => format!(
+                    "on disk: {} of {weights} of weights are read as they are needed, to stay within {budget} of memory",
+                    size(tiers.disk)
+                ),
+            });
+        }
         Self(match plan.cached_positions() {
             _ if !machine.knows_caches() => {
                 format!("{weights} of weights on {}, with caches of unknown size", cores(plan))
@@ -71,7 +83,8 @@ fn remedy(request: Request<'_>) -> String {
     let smaller = smaller.map(|(dtype, head_dtype)| Precision { dtype, head_dtype });
     let mut least = u64::MAX;
     for precision in std::iter::once(request.options.precision).chain(smaller) {
-        let options = Options { precision, require_cache: true, ..request.options.clone() };
+        let options =
+            Options { precision, require_cache: true, ram: None, ..request.options.clone() };
         let Ok(plan) = (Request { options: &options, ..request }).plan() else { continue };
         least = least.min(plan.total(|worker| worker.weight_bytes));
         let enough = |positions: &usize| *positions >= SHORTEST_CONTEXT.min(plan.context);
@@ -95,7 +108,7 @@ fn remedy(request: Request<'_>) -> String {
     format!("no --dtype or --ctx fits, as the weights take at least {}", size(least))
 }
 
-fn size(bytes: u64) -> String {
+pub(crate) fn size(bytes: u64) -> String {
     ByteSize(bytes).display().iec().to_string()
 }
 

@@ -21,6 +21,8 @@ mod advice;
 mod cores;
 mod plan;
 mod shard;
+mod speed;
+mod stream;
 mod tiers;
 
 pub use advice::Placement;
@@ -28,10 +30,15 @@ use hotset_format::Precision;
 use hotset_topology::CpuList;
 pub use plan::{Plan, Screen, Worker};
 pub use shard::{HEAD_PANEL, Sharded, layout_of};
-pub use tiers::Tiers;
+pub use speed::{Forecast, Rates, TierBytes};
+pub use stream::{Split, Stream};
+pub use tiers::{Disk, ROW_CACHE, Ram, Tiers};
 
 /// Above any machine's core count.
 pub const MAX_THREADS: usize = 1024;
+
+/// The most tokens in one pass.
+pub const MAX_ROWS: usize = 256;
 
 /// What the user asks of a plan.
 #[derive(Clone, Debug, Default)]
@@ -50,6 +57,8 @@ pub struct Options {
     pub require_cache: bool,
     /// Always read the whole head, as scoring must, and never plan a [`Screen`].
     pub full_head: bool,
+    /// The memory that the process may take; by default, any amount.
+    pub ram: Option<Ram>,
 }
 
 /// Why there is no plan.
@@ -78,4 +87,17 @@ pub enum Error {
     /// [`Options::require_cache`] cannot be met.
     #[error("{0}")]
     OverBudget(String),
+    /// [`Options::ram`] is too small even for streaming the weights.
+    #[error(
+        "{} of memory is too little: with {context} positions this model needs at least {}MiB; raise --ram, or lower --ctx or --head-dtype",
+        advice::size(*budget), minimum >> 20
+    )]
+    TooLittleRam {
+        /// The budget.
+        budget: u64,
+        /// The least that will do.
+        minimum: u64,
+        /// The context that this is for.
+        context: usize,
+    },
 }

@@ -4,7 +4,7 @@ use hotset_format::{DType, ModelSpec, Step, Weight};
 use hotset_kernels::{Blocks, Layout};
 use hotset_topology::Machine;
 
-use crate::{Error, Options, Sharded, advice, cores, shard::shard};
+use crate::{Error, Options, Sharded, Tiers, advice, cores, shard::shard, tiers};
 
 /// A model placed on a machine.
 #[derive(Clone, Debug)]
@@ -24,8 +24,8 @@ pub struct Plan {
     pub kv_bounds: Option<Vec<usize>>,
     /// The most positions that a sequence may have.
     pub context: usize,
-    /// What is kept in memory.
-    pub tiers: crate::Tiers,
+    /// How it uses RAM, and what it reads from disk.
+    pub tiers: Tiers,
 }
 
 /// One thread's part in a plan.
@@ -85,7 +85,10 @@ impl Request<'_> {
         if !(1..=limit).contains(&context) {
             return Err(Error::Context { asked: context, limit });
         }
-        cores::choose(self, &|workers| shard(self, workers, context))
+        let on_cores =
+            |request| cores::choose(request, &|workers| shard(request, workers, context));
+        let unscreened = Options { full_head: true, ..self.options.clone() };
+        tiers::place(self, on_cores(self)?, || on_cores(Request { options: &unscreened, ..self }))
     }
 }
 
@@ -108,6 +111,7 @@ impl Plan {
     /// Up to which position the weights and one KV cache stay in cache; `None` if the weights
     /// alone overflow it.
     pub fn cached_positions(&self) -> Option<usize> {
+        self.tiers.disk.is_none().then_some(())?;
         self.workers.iter().try_fold(self.context, |least, worker| {
             let spare = worker.budget.checked_sub(worker.weight_bytes)?;
             Some(spare.checked_div(worker.kv_bytes).map_or(least, |own| least.min(own as usize)))

@@ -2,6 +2,7 @@
 
 use std::{fmt::Display, str::FromStr};
 
+use bytesize::ByteSize;
 use hotset::{Generate, Grammar, Message, Options, hardware::Machine};
 use numpy::{IntoPyArray, PyArray1};
 use pyo3::{
@@ -69,6 +70,7 @@ pub struct Opening {
     isa: Option<String>,
     require_cache: bool,
     kv_memory: Option<usize>,
+    ram: Option<String>,
 }
 
 fn parse<T: FromStr<Err: Display>>(text: &Option<String>) -> PyResult<Option<T>> {
@@ -96,6 +98,7 @@ impl Opening {
             .threads(self.threads.or_else(allowed))
             .context(self.ctx)
             .kv_memory(self.kv_memory)
+            .ram(parse::<ByteSize>(&self.ram)?.map(|size| size.0))
             .require_cache(self.require_cache))
     }
 }

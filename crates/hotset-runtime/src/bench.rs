@@ -2,6 +2,8 @@
 
 use std::{
     hint::black_box,
+    iter::{Copied, Cycle},
+    slice::Iter,
     sync::atomic::{AtomicBool, Ordering},
     thread,
     time::{Duration, Instant},
@@ -61,9 +63,24 @@ pub struct Timings {
     pub decode_profile: Vec<(Phase, f64)>,
     /// The same for the prompt.
     pub prefill_profile: Vec<(Phase, f64)>,
+    /// What decoding read from disk, if the weights are streamed.
+    pub disk: Option<DiskTimings>,
+}
+
+/// Averages over the timed runs of decoding.
+#[derive(Clone, Copy, Debug)]
+pub struct DiskTimings {
+    /// Bytes read for a token.
+    pub bytes_per_token: f64,
+    /// The share of the experts needed that were in memory or on their way.
+    pub expert_hits: Option<f64>,
+    /// Experts read on a guess, as a share of those needed.
+    pub experts_guessed: Option<f64>,
 }
 
 struct Bench<'a> {
+    /// What is left of the text to feed, if there is one.
+    text: Option<Cycle<Copied<Iter<'a, u32>>>>,
     engine: &'a mut Engine,
     work: Workload,
     sequences: Vec<Sequence>,
@@ -71,8 +88,10 @@ struct Bench<'a> {
 }
 
 impl Engine {
-    /// Times `work` on seeded random tokens.
-    pub fn bench(&mut self, work: Workload) -> Result<Timings> {
+    /// Times `work` on seeded random tokens, or on `text` if that has any. Each of its tokens then
+    /// takes the place of the one that was chosen, and each run goes on where the last ended.
+    pub fn bench(&mut self, work: Workload, text: &[u32]) -> Result<Timings> {
+        text.chunks(1).try_for_each(|token| self.shape.check(0, token))?;
         if work.runs == 0 || !(1..=crate::MAX_ROWS).contains(&work.batch) {
             return Err(Error::Invalid(format!(
                 "a benchmark needs a run, and a batch of 1 to {}",
@@ -85,11 +104,13 @@ impl Engine {
         let kv_bytes =
             plan.total(|w| w.kv_bytes) as f64 * (work.depth as f64 + work.tokens as f64 / 2.0);
         let unread = plan.total(|w| w.weight_bytes - w.token_bytes) as f64;
+        let planned = plan.tiers.disk.as_ref().map(|_| plan.total(|w| w.weight_bytes) as f64);
         let mut timings = Timings::default();
         self.reads_stored_head = false;
 
         let sequences = (0..work.batch).map(|_| self.sequence()).collect::<Result<_>>()?;
-        let mut bench = Bench { engine: self, work, sequences, steps: Vec::new() };
+        let text = (!text.is_empty()).then(|| text.iter().copied().cycle());
+        let mut bench = Bench { engine: self, text, work, sequences, steps: Vec::new() };
         if work.prompt_tokens > 0 {
             bench.prefill()?;
             timings.prefill = Some(bench.median_of(Bench::prefill)?);
@@ -97,8 +118,9 @@ impl Engine {
         }
         if work.tokens > 0 {
             bench.decode(false)?;
-            timings.bytes_per_token =
-                (bench.engine.streamed_bytes() - unread) / work.batch as f64 + kv_bytes;
+            timings.bytes_per_token = (planned.unwrap_or(bench.engine.scanned_bytes()) - unread)
+                / work.batch as f64
+                + kv_bytes;
             bench.time_decoding(&mut timings, &cpus)?;
         }
 
@@ -111,25 +133,25 @@ impl Engine {
         let (model, start, mut rates) = (&self.model, Instant::now(), Vec::new());
         let mut states = vec![0; model.shards.len()];
         while rates.len() < 5 || start.elapsed() < Duration::from_millis(30) {
-            let (pass, streamed) = (Instant::now(), |worker| self.streamed(worker));
+            let (pass, scanned) = (Instant::now(), |worker| self.scanned(worker));
             self.pool.lock().run(&mut states, 1, |seat, digest| {
-                *digest = streamed(seat.index())
+                *digest = scanned(seat.index())
                     .fold(0, |all, bytes| all ^ model.kernels.read_through(bytes));
             });
-            rates.push(self.streamed_bytes() / pass.elapsed().as_secs_f64());
+            rates.push(self.scanned_bytes() / pass.elapsed().as_secs_f64());
         }
         median(&mut rates)
     }
 
-    fn streamed_bytes(&self) -> f64 {
+    fn scanned_bytes(&self) -> f64 {
         (0..self.model.shards.len())
-            .flat_map(|worker| self.streamed(worker))
+            .flat_map(|worker| self.scanned(worker))
             .map(<[u8]>::len)
             .sum::<usize>() as f64
     }
 
-    /// The weights that `worker` streams through for a greedy token.
-    fn streamed(&self, worker: usize) -> impl Iterator<Item = &[u8]> {
+    /// The weights that `worker` reads from its arenas for a greedy token.
+    fn scanned(&self, worker: usize) -> impl Iterator<Item = &[u8]> {
         let screen = self.model.screen.as_ref();
         let head = screen.map(|screen| screen.bytes(worker)).or(self
             .model
@@ -159,7 +181,18 @@ impl Bench<'_> {
         let warm = |bench: &mut Self| bench.decode(false);
         self.steps.clear();
         let counters = self.engine.on_each_worker(|_| Ok(DramCounter::start()))?;
+        let reads = |engine: &Engine| engine.model.streamer.as_ref().map(|own| own.shared.reads());
+        let before = reads(self.engine);
         timings.decode = Some(self.median_of(warm)?);
+        timings.disk = before.zip(reads(self.engine)).map(|(before, after)| {
+            let needed = Some((after.experts - before.experts) as f64).filter(|count| *count > 0.0);
+            DiskTimings {
+                bytes_per_token: (after.bytes - before.bytes) as f64
+                    / (self.steps.len() * self.work.batch) as f64,
+                expert_hits: needed.map(|all| (after.found - before.found) as f64 / all),
+                experts_guessed: needed.map(|all| (after.guessed - before.guessed) as f64 / all),
+            }
+        });
         let fetched: Option<u64> = counters.into_iter().map(|counter| counter?.bytes()).sum();
         let read = timings.bytes_per_token * (self.steps.len() * self.work.batch) as f64;
         timings.dram_share = fetched.map(|fetched| (fetched as f64 / read).min(1.0));
@@ -205,7 +238,11 @@ impl Bench<'_> {
         let vocab = self.engine.spec().vocab as u32;
         let start = |(seed, mut sequence): (u64, Sequence)| {
             let mut random = Pcg64Mcg::seed_from_u64(seed);
-            let all: Vec<u32> = (0..len + tokens).map(|_| random.random_range(0..vocab)).collect();
+            let mut token = |at: usize| {
+                let given = self.text.as_mut().filter(|_| at < len).and_then(Iterator::next);
+                given.unwrap_or_else(|| random.random_range(0..vocab))
+            };
+            let all: Vec<u32> = (0..len + tokens).map(&mut token).collect();
             // The last token that is chosen is never fed, so it needs no position of its own.
             sequence.assign(&all[..len + tokens - 1])?;
             sequence.rewind(len);
@@ -252,13 +289,19 @@ impl Bench<'_> {
             tokens += jobs.iter_mut().flat_map(|job| job.output.tokens.drain(..)).count();
             self.steps.push(start.elapsed().as_secs_f64());
             seconds += self.steps[self.steps.len() - 1];
+            let running =
+                jobs.iter_mut().filter(|job| job.end.is_none() && job.sequence.pending() == 1);
+            for (job, token) in running.zip(self.text.iter_mut().flatten()) {
+                job.sequence.rewind(job.sequence.computed());
+                job.sequence.push(&[token])?;
+            }
         }
         self.keep_sequences(jobs).map(|()| tokens as f64 / seconds)
     }
 
     fn flush_weights(&self) -> Result<()> {
         let engine = &*self.engine;
-        let flushed = engine.on_each_worker(|worker| Ok(engine.streamed(worker).all(flush)))?;
+        let flushed = engine.on_each_worker(|worker| Ok(engine.scanned(worker).all(flush)))?;
         if flushed[0] {
             Ok(())
         } else {

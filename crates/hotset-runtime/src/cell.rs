@@ -9,7 +9,7 @@ use hotset_topology::os::Region;
 pub(crate) struct SharedRegion {
     start: *mut u8,
     len: usize,
-    _owner: Region,
+    owner: Region,
 }
 
 // SAFETY: the pointer is into a mapping that this value owns, and that no thread is tied to.
@@ -19,7 +19,7 @@ unsafe impl Sync for SharedRegion {}
 
 impl SharedRegion {
     pub fn new(mut region: Region) -> Self {
-        Self { start: region.as_mut_ptr(), len: region.len(), _owner: region }
+        Self { start: region.as_mut_ptr(), len: region.len(), owner: region }
     }
 
     pub fn len(&self) -> usize {
@@ -43,6 +43,15 @@ impl SharedRegion {
         assert!(range.start <= range.end && range.end <= self.len);
         // SAFETY: within the mapping, and the caller's promise.
         unsafe { slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
+    }
+
+    /// Gives back the memory from `offset` on.
+    ///
+    /// # Safety
+    /// Nothing may be using those bytes.
+    pub unsafe fn discard_from(&self, offset: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { self.owner.discard_from(offset) }
     }
 
     /// Copies `range` from another region.

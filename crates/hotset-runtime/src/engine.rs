@@ -1,13 +1,14 @@
 //! A loaded model, and running passes through it.
 
-use std::{borrow::BorrowMut, io, sync::Arc, time::Duration};
+use std::{borrow::BorrowMut, sync::Arc, time::Duration};
 
 use hotset_format::{Checkpoint, ModelSpec};
 use hotset_kernels::Kernels;
 use hotset_plan::Plan;
 
 use crate::{
-    Error, MAX_BEST, MAX_ROWS, Phase, Result, Sequence,
+    Error, MAX_BEST, Phase, Result, Sequence,
+    memory::Touched,
     model::Model,
     pass::{Deal, Request, Want},
     pool::{Pool, SharedPool},
@@ -15,6 +16,7 @@ use crate::{
     screen::{Basis, Screen, ScreenShard},
     sequence::Shape,
     shard::{Item, Shard},
+    stream::{Catalog, Streamer},
     worker::{self, Pass, Results, Scratch},
 };
 
@@ -33,6 +35,7 @@ pub struct Engine {
     /// Whether the next token is chosen straight from the file's head, as the first is: that takes
     /// a fraction of the time that finding memory for a screen or a packed head does.
     pub(crate) reads_stored_head: bool,
+    pub(crate) touched: Touched,
 }
 
 impl Engine {
@@ -42,7 +45,9 @@ impl Engine {
         let mut engine = Self {
             screened_up_to: plan.screen.map_or(0, |_| MAX_BEST),
             screen_debt: 0.0,
-            reads_stored_head: checkpoint.tensor(&plan.head.weight).dtype() == plan.head.dtype,
+            reads_stored_head: plan.tiers.disk.is_none()
+                && checkpoint.tensor(&plan.head.weight).dtype() == plan.head.dtype,
+            touched: Touched::default(),
             shape: Shape::new(checkpoint.spec(), plan.context),
             model: Model::new(checkpoint, plan, kernels)?,
             pool: Pool::shared(&cpus)?,
@@ -50,13 +55,23 @@ impl Engine {
             deal: Deal::new(cpus.len()),
         };
         let model = &engine.model;
+        let streamed = model.plan.tiers.disk.as_ref().zip(model.plan.tiers.ram);
+        let catalog = streamed.map(|_| Catalog::new(&model.checkpoint, &model.steps, &model.items));
         let loaded = engine.on_each_worker(|worker| {
-            Ok((Shard::load(model, &model.items, worker)?, Scratch::new(model)?))
+            Ok((Shard::load(model, &model.items, catalog.as_ref(), worker)?, Scratch::new(model)?))
         })?;
+        if let Some((catalog, (disk, ram))) = catalog.zip(streamed) {
+            let cpus = cpus.into_iter().collect();
+            engine.model.streamer = Some(Streamer::new(catalog, disk, ram.budget, cpus)?);
+        }
         for (shard, (scratch, outbox_words)) in loaded {
             engine.pool.lock().reserve_outboxes(outbox_words)?;
             engine.model.shards.push(shard);
             engine.scratch.push(scratch);
+        }
+        if engine.model.streamer.is_some() {
+            // Now, so that the streamed weights never have its room.
+            engine.prepare_for(Want::Logits)?;
         }
         Ok(engine)
     }
@@ -84,7 +99,7 @@ impl Engine {
     /// Computes the pending tokens of `sequence` before position `end`.
     pub(crate) fn compute(&mut self, sequence: &mut Sequence, end: usize) -> Result<()> {
         while sequence.computed() < end {
-            let count = (end - sequence.computed()).min(MAX_ROWS);
+            let count = (end - sequence.computed()).min(self.plan().tiers.pass_rows);
             sequence.request = Request { count, ..Request::NONE };
             self.pass(&mut [&mut *sequence])?;
         }
@@ -93,11 +108,11 @@ impl Engine {
 
     pub(crate) fn on_each_worker<T: Send>(
         &self,
-        make: impl Fn(usize) -> io::Result<T> + Sync,
+        make: impl Fn(usize) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
         let mut made: Vec<_> = self.plan().workers.iter().map(|_| None).collect();
         self.pool.lock().run(&mut made, 1, |seat, made| *made = Some(make(seat.index())));
-        Ok(made.into_iter().flatten().collect::<io::Result<_>>()?)
+        made.into_iter().flatten().collect()
     }
 
     /// A generation needs only the screen and scoring only the head, so each is built on demand.
@@ -106,14 +121,14 @@ impl Engine {
         if let Some(shape) = self.plan().screen.filter(|_| screened && self.model.screen.is_none())
         {
             let states = self.sample_hidden_states()?;
-            let basis = Basis::new(&self.model, shape, states);
+            let basis = Basis::new(&self.model, shape, states)?;
             let shards =
                 self.on_each_worker(|worker| ScreenShard::build(&self.model, &basis, worker))?;
             self.model.screen = Some(Screen::new(&self.model, basis, shards));
         } else if !screened && want != Want::Hidden && self.model.head.is_empty() {
             let head = [Item::Matrix(self.plan().head.clone())];
             self.model.head =
-                self.on_each_worker(|worker| Shard::load(&self.model, &head, worker))?;
+                self.on_each_worker(|worker| Shard::load(&self.model, &head, None, worker))?;
         }
         Ok(())
     }
@@ -135,7 +150,7 @@ impl Engine {
         Ok((0..count).map(state).collect())
     }
 
-    /// Computes each sequence's request, at most [`MAX_ROWS`] tokens in all. The outputs stay with the
+    /// Computes each sequence's request, at most the plan's rows in all. The outputs stay with the
     /// workers until the next pass.
     pub(crate) fn pass<F: BorrowMut<Sequence> + Sync>(
         &mut self,
@@ -166,7 +181,16 @@ impl Engine {
             end = end.max(sequence.computed() + request.count);
         }
         self.model.ropes.iter_mut().for_each(|rope| rope.extend_to(end));
-        self.deal.deal(self.scratch.len(), sequences.iter().map(F::borrow));
+        // Teams that went at their own pace would each read the streamed weights.
+        let workers = self.scratch.len();
+        let most_teams = if self.model.streamer.is_some() { 1 } else { workers };
+        self.deal.deal((workers, most_teams), sequences.iter().map(F::borrow));
+        self.model.load_embeddings(&self.deal.rows)?;
+        if self.model.streamer.is_some() {
+            self.make_room_for(sequences.iter().map(F::borrow));
+        }
+        self.note_rows(self.deal.rows.len());
+        self.model.streamer.iter_mut().for_each(|own| own.begin(self.deal.rows.len(), workers));
 
         let pass =
             Pass { model: &self.model, deal: &self.deal, sequences: &&*sequences, screened_up_to };
@@ -174,6 +198,11 @@ impl Engine {
             worker::run(&pass, seat, scratch)
         });
 
+        self.model.streamer.as_mut().map_or(Ok(()), Streamer::end)?;
+        let failures = self.scratch.iter_mut().filter_map(|scratch| scratch.packer.failure.take());
+        if let Some(failure) = failures.last() {
+            return Err(failure.into());
+        }
         if !self.scratch.iter().all(|scratch| scratch.results.all_finite) {
             return Err(Error::NotFinite);
         }

@@ -35,6 +35,9 @@ pub enum Error {
     /// A setting is out of range.
     #[error("{0}")]
     Invalid(String),
+    /// The model's files could not be read, or have changed since they were opened.
+    #[error(transparent)]
+    Read(#[from] hotset_format::Error),
     /// The operating system refused memory or a thread.
     #[error("cannot get memory or threads from the system ({0}); a smaller --ctx reserves less")]
     System(std::io::Error),

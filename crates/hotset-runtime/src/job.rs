@@ -7,7 +7,7 @@ use std::{
 };
 
 use crate::{
-    Engine, Error, Hooks, MAX_BEST, MAX_ROWS, Result, Sequence, Settings,
+    Engine, Error, Hooks, MAX_BEST, Result, Sequence, Settings,
     generate::Generator,
     logprobs::LogSoftmax,
     pass::{Request, Want},
@@ -231,12 +231,21 @@ impl Engine {
         let mut start = None;
         // Rows for guesses are cheap only while the weights are read for a single sequence.
         if let [Job { sequence, work: Work::Generate(generator), end: end @ None, .. }] = jobs {
+            let draft_growth = |own: &Generator, len| own.speculator.draft_growth(len);
+            let (len, is_streamed) = (sequence.tokens().len(), self.model.streamer.is_some());
+            if is_streamed && draft_growth(generator, len) > self.touched.set_aside {
+                self.touched.set_aside = draft_growth(generator, len);
+                self.make_room(0);
+            }
             *end = generator.guess(sequence).err().map(Err);
+            if is_streamed {
+                self.touched.set_aside = draft_growth(generator, len);
+            }
             // A pass that still has the head to prepare says nothing about later ones.
             let is_prepared = self.model.screen.is_some() || !self.model.head.is_empty();
             start = (is_prepared && generator.speculator.is_on()).then(Instant::now);
         }
-        if divide_rows(jobs) == 0 {
+        if divide_rows(jobs, self.plan().tiers.pass_rows) == 0 {
             return;
         }
         match (self.pass(jobs), jobs) {
@@ -270,12 +279,12 @@ impl Engine {
 }
 
 /// Sets each job's request, and returns the rows of them all.
-fn divide_rows(jobs: &mut [Job]) -> usize {
-    let fair = (MAX_ROWS / jobs.len().max(1)).clamp(1, FAIR_ROWS);
+fn divide_rows(jobs: &mut [Job], most: usize) -> usize {
+    let fair = (most / jobs.len().max(1)).clamp(1, FAIR_ROWS);
     let promised: usize = jobs.iter().map(|job| job.rows_wanted().min(fair)).sum();
-    let (mut spare, mut rows) = (MAX_ROWS.saturating_sub(promised), 0);
+    let (mut spare, mut rows) = (most.saturating_sub(promised), 0);
     for job in jobs {
-        let count = job.rows_wanted().min(fair + spare).min(MAX_ROWS - rows);
+        let count = job.rows_wanted().min(fair + spare).min(most - rows);
         job.request(count);
         (spare, rows) = (spare - count.saturating_sub(fair), rows + count);
     }

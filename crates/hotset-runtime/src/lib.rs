@@ -39,7 +39,9 @@ mod generate;
 mod job;
 mod logprobs;
 mod lookup;
+mod memory;
 mod model;
+mod packer;
 mod pass;
 mod pool;
 mod profile;
@@ -51,13 +53,16 @@ mod screen;
 mod sequence;
 mod shard;
 mod speculate;
+mod stream;
+mod table;
 mod worker;
 
 pub use accuracy::{Accuracy, Gates};
-pub use bench::{Timings, Workload, measure_barrier};
+pub use bench::{DiskTimings, Timings, Workload, measure_barrier};
 pub use engine::Engine;
 pub use error::{Error, Result};
 pub use generate::{Constraint, Hooks, Settings};
+use hotset_plan::MAX_ROWS;
 pub use job::{Finish, Job, Output, Task};
 pub use profile::Phase;
 pub use reference::{Product, Reference, Rows, States};
@@ -65,8 +70,7 @@ pub use sampling::Sampling;
 pub use scheduler::{Load, Scheduler, Ticket, Until};
 pub use sequence::Sequence;
 pub use speculate::Speculation;
+pub use stream::Reads;
 
-/// The most tokens in one pass.
-const MAX_ROWS: usize = 256;
 /// The most logits that the workers rank among themselves.
 const MAX_BEST: usize = 128;

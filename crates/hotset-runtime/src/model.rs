@@ -2,14 +2,18 @@
 
 use std::{io, sync::Arc};
 
-use hotset_format::{Activation, Checkpoint, DType, Input, ModelSpec, Rope, Step, Tensor};
+use hotset_format::{Activation, Checkpoint, DType, Input, ModelSpec, Rope, Step, Unpacked};
 use hotset_kernels::{self as kernels, Kernels, Layout, Tiles};
 use hotset_plan::{Plan, Sharded, layout_of};
 
 use crate::{
+    Result,
     buffer::Buffer,
+    pass::Row,
     screen::Screen,
     shard::{Item, Shard},
+    stream::Streamer,
+    table::Table,
 };
 
 pub(crate) struct Model {
@@ -25,19 +29,21 @@ pub(crate) struct Model {
     pub last_mixer: usize,
     pub activation: kernels::Activation,
     /// With the type that its rows are rounded to.
-    pub embedding: (Tensor, DType),
-    pub positions: Option<Tensor>,
+    pub embedding: (Table, DType),
+    pub positions: Option<Table>,
     pub ropes: Vec<RopeTable>,
     /// One for each worker.
     pub shards: Vec<Shard>,
     /// The whole head, as each worker's only item. Packed when it is first needed.
     pub head: Vec<Shard>,
     pub screen: Option<Screen>,
+    /// Present where the layers' matrices are not in the shards.
+    pub streamer: Option<Streamer>,
 }
 
 impl Model {
     /// Everything but the shards, which the workers pack.
-    pub fn new(checkpoint: Arc<Checkpoint>, plan: Plan, kernels: Kernels) -> io::Result<Self> {
+    pub fn new(checkpoint: Arc<Checkpoint>, plan: Plan, kernels: Kernels) -> Result<Self> {
         let items = std::cell::RefCell::new(Vec::new());
         let add = |item| {
             items.borrow_mut().push(item);
@@ -58,8 +64,11 @@ impl Model {
                 Activation::GeluTanh => kernels::Activation::GeluTanh,
                 Activation::Relu => kernels::Activation::Relu,
             },
-            embedding: (checkpoint.tensor(&program.embedding).clone(), plan.embedding_dtype),
-            positions: program.positions.map(|weight| checkpoint.tensor(&weight).clone()),
+            embedding: (Table::new(checkpoint.tensor(&program.embedding))?, plan.embedding_dtype),
+            positions: program
+                .positions
+                .map(|weight| Table::new(checkpoint.tensor(&weight)))
+                .transpose()?,
             ropes: spec
                 .ropes
                 .iter()
@@ -69,6 +78,7 @@ impl Model {
             shards: Vec::new(),
             head: Vec::new(),
             screen: None,
+            streamer: None,
             checkpoint,
             spec,
             plan,
@@ -80,15 +90,56 @@ impl Model {
 
     #[inline]
     pub fn matrix(&self, item: usize) -> &Sharded {
-        match &self.items[item] {
-            Item::Matrix(matrix) => matrix,
-            Item::Vector(_) => unreachable!("steps name matrices and vectors apart"),
-        }
+        self.items[item].matrix()
     }
 
     #[inline]
     pub fn layout(&self, item: usize) -> Layout {
         self.shards[0].part(item).layout()
+    }
+
+    /// The screen, if its exact rows are the embedding's.
+    #[inline]
+    pub fn tied_screen(&self) -> Option<&Screen> {
+        self.screen.as_ref().filter(|_| self.spec.tied_head)
+    }
+
+    /// Reads the embeddings that `rows` need.
+    pub fn load_embeddings(&mut self, rows: &[Row]) -> Result<()> {
+        if self.tied_screen().is_none() {
+            self.embedding.0.load(rows.iter().map(|row| row.token as usize))?;
+        }
+        let positions = rows.iter().map(|row| row.position);
+        self.positions.as_mut().map_or(Ok(()), |table| table.load(positions))
+    }
+
+    /// Starts the residual of `row`. `line` is as long, and the rest is scratch space for a row.
+    #[inline]
+    pub fn embed(
+        &self,
+        row: &Row,
+        [out, line]: [&mut [f32]; 2],
+        (encoded, unpacked): (&mut Vec<u8>, &mut Unpacked),
+    ) {
+        let ((table, dtype), token) = (&self.embedding, row.token as usize);
+        let (stored, bytes) = match self.tied_screen() {
+            Some(screen) => (*dtype, screen.exact_row(token)),
+            None => table.row(token),
+        };
+        stored.decode(bytes, out, unpacked);
+        if stored != *dtype {
+            encoded.resize(dtype.row_bytes(out.len()), 0);
+            dtype.encode(out, encoded);
+            dtype.decode(encoded, out, unpacked);
+        }
+        if self.spec.embedding_scale != 1.0 {
+            self.kernels.scale(out, self.spec.embedding_scale);
+        }
+        if let Some((stored, bytes)) = self.positions.as_ref().map(|table| table.row(row.position))
+        {
+            stored.decode(bytes, line, unpacked);
+            self.kernels.add_scaled(out, 1.0, line);
+        }
     }
 
     /// How far ahead to prefetch weights.

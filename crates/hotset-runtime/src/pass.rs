@@ -88,13 +88,13 @@ impl Deal {
 
     pub fn deal<'a>(
         &mut self,
-        workers: usize,
+        (workers, most_teams): (usize, usize),
         sequences: impl Iterator<Item = &'a Sequence> + Clone,
     ) {
         let total: usize = sequences.clone().map(|sequence| sequence.request.count).sum();
         assert!(total <= MAX_ROWS);
         let fits = |teams: &usize| workers.is_multiple_of(*teams);
-        let teams = (1..=workers.min(total / TEAM_ROWS)).rev().find(fits).unwrap_or(1);
+        let teams = (1..=most_teams.min(total / TEAM_ROWS)).rev().find(fits).unwrap_or(1);
         (self.team_size, self.has_start) = (workers / teams, false);
         self.dealt.clear();
         self.output_teams.clear();

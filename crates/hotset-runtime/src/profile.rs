@@ -18,11 +18,13 @@ pub enum Phase {
     Exact,
     /// Waiting for other workers, and taking their results.
     Wait,
+    /// Waiting for weights to be read.
+    Disk,
 }
 
 impl Phase {
     /// Every phase, in order.
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Embed,
         Self::Qkv,
         Self::Attention,
@@ -33,6 +35,7 @@ impl Phase {
         Self::Head,
         Self::Exact,
         Self::Wait,
+        Self::Disk,
     ];
 }
 

@@ -158,6 +158,12 @@ impl Sequence {
         self.shape.cache.resident_bytes(self.touched.max(self.len))
     }
 
+    /// What its cache's memory grows by on the way to position `end`.
+    pub(crate) fn growth(&self, end: usize) -> u64 {
+        let bytes = |positions| self.shape.cache.resident_bytes(positions);
+        bytes(end).saturating_sub(if self.touched > 0 { bytes(self.touched) } else { 0 }) as u64
+    }
+
     /// Gives its cache's memory back, and makes every token pending again.
     pub(crate) fn release(&mut self) -> Result<()> {
         if self.touched > 0 {

@@ -111,6 +111,14 @@ impl Speculator {
         self.record
     }
 
+    /// The memory that the draft may yet take to guess after `len` tokens.
+    pub fn draft_growth(&self, len: usize) -> u64 {
+        let growth = |draft: &Draft| {
+            Some(draft.model.engine_if_free()?.growth(&draft.sequence, len + MAX_GUESS))
+        };
+        self.draft.as_ref().and_then(growth).unwrap_or(0)
+    }
+
     /// At most `limit` tokens that may follow `known`.
     pub fn guess(&mut self, known: &[u32], limit: usize) -> Result<&[u32]> {
         self.tokens.clear();

@@ -1,9 +1,12 @@
 //! A [`Machine`] from hwloc's tree.
 
+use std::{fmt::Display, path::Path};
+
 use hwlocality::{
     Topology,
     cpu::{cpuset::CpuSet, kind::CpuKind},
     object::{TopologyObject, attributes::ObjectAttributes, types::ObjectType},
+    topology::builder::TopologyBuilder,
 };
 
 use crate::{CacheGroup, Core, Error, Machine};
@@ -12,11 +15,21 @@ impl Machine {
     /// An imaginary machine in hwloc's synthetic syntax, such as
     /// `l3:2(size=32MiB) l2:8(size=1MiB) core:1 pu:2`.
     pub fn synthetic(description: &str) -> Result<Self, Error> {
-        let failed = |error: &dyn std::fmt::Display| Error::Hwloc(error.to_string());
-        let builder = Topology::builder().from_synthetic(description).map_err(|e| failed(&e))?;
-        let topology = builder.build().map_err(|e| failed(&e))?;
-        describe(&topology, None).ok_or_else(|| failed(&"it has no cores"))
+        Self::imagined(Topology::builder().from_synthetic(description).map_err(failed)?)
     }
+
+    /// The machine in a file that `lstopo --of xml` wrote.
+    pub fn from_xml(path: &Path) -> Result<Self, Error> {
+        Self::imagined(Topology::builder().from_xml_file(path).map_err(failed)?)
+    }
+
+    fn imagined(builder: TopologyBuilder) -> Result<Self, Error> {
+        describe(&builder.build().map_err(failed)?, None).ok_or_else(|| failed("it has no cores"))
+    }
+}
+
+fn failed(error: impl Display) -> Error {
+    Error::Hwloc(error.to_string())
 }
 
 pub(crate) fn detect(allowed: Option<&[usize]>) -> Option<Machine> {

@@ -7,7 +7,6 @@
 //! }
 //! assert!(machine.parallelism >= 1);
 //! ```
-#![forbid(unsafe_code)]
 
 #[cfg(feature = "hwloc")]
 mod hwloc;

@@ -2,14 +2,17 @@
 
 use std::{
     hint::black_box,
-    io::{self, Read, Write},
+    io::{self, Write},
     path::Path,
-    sync::Barrier,
+    sync::{
+        Barrier,
+        atomic::{AtomicU64, Ordering},
+    },
     thread,
     time::{Duration, Instant},
 };
 
-use crate::os::{Region, open_uncached, pin_to};
+use crate::os::{HUGE_PAGE, Region, open_uncached, pin_to, read_at};
 
 /// The rate, in bytes a second, at which `cpus` together reread `bytes`, each its own share.
 ///
@@ -51,17 +54,34 @@ pub fn read_bandwidth(
 /// The rate, in bytes a second, at which a file in `folder` is read past the page cache.
 pub fn disk_bandwidth(folder: &Path) -> io::Result<f64> {
     const CHUNK: usize = 8 << 20;
-    const CHUNKS: usize = 16;
     let (mut file, mut buffer) = (tempfile::NamedTempFile::new_in(folder)?, Region::dense(CHUNK)?);
     // Varied, so that a compressing file system stores it all.
     buffer.iter_mut().zip(1u64..).for_each(|(byte, at)| {
         *byte = (at.wrapping_mul(at).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8
     });
-    (0..CHUNKS).try_for_each(|_| file.write_all(&buffer))?;
+    (0..32).try_for_each(|_| file.write_all(&buffer))?;
     file.as_file().sync_all()?;
-    let (mut uncached, start) = (open_uncached(file.path())?, Instant::now());
-    (0..CHUNKS).try_for_each(|_| uncached.read_exact(&mut buffer))?;
-    Ok((CHUNKS * CHUNK) as f64 / start.elapsed().as_secs_f64())
+    file_bandwidth(file.path(), Duration::from_millis(300))
+}
+
+/// The same for an existing file, which a few threads read in turn for about `duration`.
+pub fn file_bandwidth(path: &Path, duration: Duration) -> io::Result<f64> {
+    const READERS: usize = 4;
+    let (file, next, start) = (open_uncached(path)?, AtomicU64::new(0), Instant::now());
+    let chunks = file.metadata()?.len().div_ceil(HUGE_PAGE as u64).max(1);
+    let read = || {
+        let (mut buffer, mut bytes) = (Region::dense(HUGE_PAGE)?, 0);
+        while start.elapsed() < duration {
+            let chunk = next.fetch_add(1, Ordering::Relaxed) % chunks;
+            bytes += read_at(&file, &mut buffer, chunk * HUGE_PAGE as u64)?;
+        }
+        Ok(bytes)
+    };
+    let bytes: io::Result<usize> = thread::scope(|scope| {
+        let readers: [_; READERS] = std::array::from_fn(|_| scope.spawn(read));
+        readers.into_iter().map(|reader| reader.join().expect("reading does not panic")).sum()
+    });
+    Ok(bytes? as f64 / start.elapsed().as_secs_f64())
 }
 
 /// The middle of `values`, which is sorted as a side effect.

@@ -38,7 +38,7 @@ impl Error {
             Self::NotFound(_)
                 | Self::Format(_)
                 | Self::Text(Text::Tokenizer(_))
-                | Self::Run(Run::NotFinite | Run::System(_) | Run::Cancelled)
+                | Self::Run(Run::NotFinite | Run::Read(_) | Run::System(_) | Run::Cancelled)
         )
     }
 

@@ -1,14 +1,13 @@
-//! From a model's name to its files, and from those to a plan.
+//! From a model's name to its files.
 
 use std::{
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use hotset_format::{Checkpoint, Source};
-use hotset_topology::Machine;
+use hotset_format::Source;
 
-use crate::{Error, Isa, ModelSpec, Options, Placement, Plan, Result};
+use crate::{Error, Options, Result};
 
 /// How far the download of one file has come.
 #[derive(Clone, Copy, Debug)]
@@ -64,34 +63,4 @@ pub(crate) fn locate(model: Location, need: Need, options: &Options) -> Result<S
         false => "and Hugging Face ids need the `hub` feature",
     };
     Err(Error::NotFound(format!("there is no file or folder `{}`, {others}", model.display())))
-}
-
-/// A model and its plan.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Info {
-    /// What it computes.
-    pub spec: ModelSpec,
-    /// How many values it has.
-    pub parameters: usize,
-    /// Which worker reads what.
-    pub plan: Plan,
-    /// Where its weights live, in one line.
-    pub placement: Placement,
-    /// The instruction set that it runs on.
-    pub isa: Isa,
-    /// The machine that it was planned for.
-    pub machine: Machine,
-}
-
-impl Info {
-    pub(crate) fn new(checkpoint: &Checkpoint, options: &Options) -> Result<Self> {
-        options.plan.precision.check()?;
-        let (spec, machine, isa) =
-            (checkpoint.spec().clone(), Machine::detect(), options.kernels()?.isa());
-        let stored = |weight: &_| checkpoint.tensor(weight).dtype();
-        let plan = Plan::new(&spec, &stored, &machine, &options.plan)?;
-        let placement = Placement::new(&plan, &spec, &stored, &machine, &options.plan);
-        Ok(Self { spec, parameters: checkpoint.parameters(), plan, placement, isa, machine })
-    }
 }

@@ -1,7 +1,7 @@
 //! Language model inference that keeps the weights in the fastest memory that can hold them.
 //!
 //! Each matrix is split by row across pinned cores. A small model then stays in their caches, and
-//! a larger one runs from RAM in the same way.
+//! a larger one runs from RAM in the same way. One that RAM cannot hold is streamed from its files.
 //!
 //! ```no_run
 //! let model = hotset::Model::open("stories15M.gguf")?;
@@ -34,6 +34,7 @@ mod grammar;
 pub mod hardware;
 #[cfg(feature = "hub")]
 mod hub;
+mod info;
 mod model;
 mod options;
 mod score;
@@ -43,18 +44,21 @@ mod shrink;
 mod stream;
 
 pub use error::{Error, Result};
-pub use files::{Download, Info, Location};
+pub use files::{Download, Location};
 pub use generate::{Generate, Prompt};
 pub use hotset_format::{DType, FeedForward, Mixer, ModelSpec};
 pub use hotset_kernels::Isa;
-pub use hotset_plan::{Placement, Plan};
-pub use hotset_runtime::{Accuracy, Finish, Gates, Load, Phase, Sampling, Timings, Workload};
+pub use hotset_plan::{Forecast, Placement, Plan, Rates, TierBytes};
+pub use hotset_runtime::{
+    Accuracy, DiskTimings, Finish, Gates, Load, Phase, Reads, Sampling, Timings, Workload,
+};
 #[cfg(feature = "grammar")]
 pub use hotset_tokenizer::Grammar;
 pub use hotset_tokenizer::{Message, Tokenizer};
 pub use hotset_topology::CpuList;
 #[cfg(feature = "train")]
 pub use hotset_train as train;
+pub use info::Info;
 pub use model::Model;
 pub use options::Options;
 pub use score::{Choice, Score, Scoring};

@@ -10,8 +10,8 @@ use hotset_format::{Precision, Source};
 use hotset_runtime::{Engine, Scheduler, Ticket, Until};
 
 use crate::{
-    Accuracy, Error, Gates, Generate, Info, Load, Location, Message, Options, Prompt, Result,
-    Sampling, Sequence, Timings, Tokenizer, Workload,
+    Accuracy, Error, Gates, Generate, Info, Load, Location, Message, Options, Prompt, Reads,
+    Result, Sampling, Sequence, Timings, Tokenizer, Workload,
 };
 
 const USUAL_KV_MEMORY: usize = 2 << 30;
@@ -49,6 +49,7 @@ impl Model {
     }
 
     pub(crate) fn load(source: &Source, options: &Options) -> Result<Self> {
+        let ram = options.memory();
         let read_text = || {
             let text = source.text()?;
             let (start_token, end_tokens, sampling) =
@@ -57,7 +58,7 @@ impl Model {
         };
         let pack = || {
             let checkpoint = Arc::new(source.checkpoint()?);
-            let info = Info::new(&checkpoint, options)?;
+            let info = Info::new(&checkpoint, options, ram)?;
             Ok::<_, Error>((Engine::load(checkpoint, info.plan.clone(), options.kernels()?)?, info))
         };
         let (packed, text) = thread::scope(|scope| {
@@ -71,6 +72,8 @@ impl Model {
         }
         let kv_memory =
             options.kv_memory.unwrap_or(USUAL_KV_MEMORY.max(engine.kv_bytes(info.plan.context)));
+        let kv_memory =
+            info.plan.tiers.kv_memory.map_or(kv_memory, |most| kv_memory.min(most as usize));
         let loaded = Loaded {
             scheduler: Scheduler::new(engine, kv_memory),
             #[cfg(feature = "grammar")]
@@ -117,6 +120,11 @@ impl Model {
     /// How busy it is.
     pub fn activity(&self) -> Load {
         self.loaded.scheduler.load()
+    }
+
+    /// What it has read from disk so far, if its weights are streamed. Any thread may ask at any time.
+    pub fn reads(&self) -> Option<Reads> {
+        self.loaded.scheduler.reads()
     }
 
     /// Whether a sequence of `tokens` stays within [`Options::kv_memory`].
@@ -167,8 +175,9 @@ impl Model {
         Ok((engine.check(&tokens, self.loaded.precision)?, engine.gates()))
     }
 
-    /// Times decoding and prompts. Other calls wait meanwhile.
-    pub fn bench(&self, workload: Workload) -> Result<Timings> {
-        Ok(self.loaded.scheduler.engine().bench(workload)?)
+    /// Times decoding and prompts, on the tokens of `text` if it has any and otherwise on random
+    /// ones. Other calls wait meanwhile.
+    pub fn bench(&self, workload: Workload, text: &[u32]) -> Result<Timings> {
+        Ok(self.loaded.scheduler.engine().bench(workload, text)?)
     }
 }

@@ -8,6 +8,7 @@ use hotset_kernels::Kernels;
 use crate::{
     CpuList, DType, Download, Info, Isa, Location, Model, Result, Tokenizer,
     files::{Need, Progress, locate},
+    hardware::Machine,
 };
 
 /// Where and in what precision a model runs. The defaults are faithful to the checkpoint.
@@ -23,6 +24,8 @@ use crate::{
 pub struct Options {
     pub(crate) plan: hotset_plan::Options,
     pub(crate) kv_memory: Option<usize>,
+    pub(crate) ram: Option<u64>,
+    pub(crate) machine: Option<Machine>,
     isa: Option<Isa>,
     pub(crate) progress: Option<Progress>,
 }
@@ -52,9 +55,22 @@ impl Options {
     }
 
     /// Bounds the KV caches of all calls together, by default at 2 GiB or one whole context,
-    /// whichever is more. Past it, newer calls wait. The oldest always runs.
+    /// whichever is more, and always at what [`Self::ram`] leaves. Past it, newer calls wait. The oldest always runs.
     pub fn kv_memory(mut self, bytes: impl Into<Option<usize>>) -> Self {
         self.kv_memory = bytes.into();
+        self
+    }
+
+    /// Bounds the memory of the whole process, by default at what the system and any cgroup have to
+    /// spare. Weights that do not fit are read from disk as they are needed, with the same logits.
+    pub fn ram(mut self, bytes: impl Into<Option<u64>>) -> Self {
+        self.ram = bytes.into();
+        self
+    }
+
+    /// Has [`Self::info`] plan for another machine. Loading always plans for this one.
+    pub fn machine(mut self, machine: impl Into<Option<Machine>>) -> Self {
+        self.machine = machine.into();
         self
     }
 
@@ -103,12 +119,14 @@ impl Options {
 
     /// Loads `model`: a path, or any other [`Location`].
     pub fn open(&self, model: impl Into<Location>) -> Result<Model> {
-        Model::load(&locate(model.into(), Need::Everything, self)?, self)
+        Model::load(&locate(model.into(), Need::Everything, self)?, &self.clone().machine(None))
     }
 
     /// Plans `model` without loading its weights.
     pub fn info(&self, model: impl Into<Location>) -> Result<Info> {
-        Info::new(&locate(model.into(), Need::Everything, self)?.checkpoint()?, self)
+        let source = locate(model.into(), Need::Everything, self)?;
+        let ram = self.memory();
+        Info::new(&source.checkpoint()?, self, ram)
     }
 
     /// Loads only the tokenizer of `model`.

@@ -44,7 +44,7 @@ impl Options {
         let (original, text) =
             (Arc::new(source.checkpoint()?), Tokenizer::for_gguf(source.text()?)?);
         let unchanged = export_size(&original, &text, Precision::default(), output.as_ref())?;
-        let info = Info::new(&original, &self.clone().require_cache(false))?;
+        let info = Info::new(&original, &self.clone().require_cache(false), None)?;
         let target = match how.fit {
             None => Target::Types(self.plan.precision),
             Some(Budget::Bytes(budget)) => Target::Size { budget, unchanged },

@@ -1,15 +1,18 @@
-use std::num::NonZeroUsize;
+use std::{num::NonZeroUsize, path::PathBuf};
 
 use anyhow::Result;
 use hotset::{Phase, Timings, Workload};
 use serde_json::{Map, Value, json};
 
-use crate::{load::ModelArgs, output::show};
+use crate::{input::Text, load::ModelArgs, output::show};
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
+    /// Feed the tokens of this text, not random ones; that matters where experts are read from disk
+    #[arg(short, long)]
+    file: Option<PathBuf>,
     /// Tokens to decode; 0 skips decoding
     #[arg(short = 'n', long, value_name = "N", default_value = "256")]
     tokens: usize,
@@ -45,8 +48,10 @@ pub fn run(args: Args, json: bool) -> Result<()> {
     let l3_bytes = info.machine.groups.iter().map(|group| group.l3_bytes as usize).max();
     let Args { tokens, prompt_tokens, depth, cold, .. } = args;
     let (batch, runs, evict) = (args.batch.get(), args.runs.get(), l3_bytes.filter(|_| args.evict));
+    let text = args.file.as_ref().map(|path| Text::file(path)?.whole()).transpose()?;
+    let text = text.map(|text| model.encode(&text)).transpose()?.unwrap_or_default();
     let timings =
-        model.bench(Workload { tokens, prompt_tokens, depth, batch, runs, evict, cold })?;
+        model.bench(Workload { tokens, prompt_tokens, depth, batch, runs, evict, cold }, &text)?;
 
     let Timings { decode, prefill, evicted, crowded, cold, bytes_per_token, dram_share, .. } =
         timings;
@@ -54,8 +59,11 @@ pub fn run(args: Args, json: bool) -> Result<()> {
     let (gb_s, roofline) =
         (decode.map(|rate| rate * bytes_per_token / 1e9), timings.roofline / 1e9);
     let profile = if decode.is_some() { &timings.decode_profile } else { &timings.prefill_profile };
-    let wait_share =
-        profile.iter().find(|share| share.0 == Phase::Wait).map_or(0.0, |share| share.1);
+    let share_of =
+        |phase| profile.iter().find(|share| share.0 == phase).map_or(0.0, |share| share.1);
+    let wait_share = share_of(Phase::Wait);
+    let disk =
+        timings.disk.zip(decode).map(|(disk, rate)| (disk, disk.bytes_per_token * rate / 1e9));
     let named = |profile: &[(Phase, f64)]| -> Map<String, Value> {
         profile
             .iter()
@@ -74,6 +82,12 @@ pub fn run(args: Args, json: bool) -> Result<()> {
             [("evicted_tok_s", evicted), ("crowded_tok_s", crowded), ("cold_tok_s", cold)]
         {
             rate.into_iter().for_each(|rate| result[key] = json!(rate));
+        }
+        if let Some((disk, gb_s)) = disk {
+            result["disk"] = json!({
+                "bytes_per_token": disk.bytes_per_token.round() as u64, "gb_s": gb_s, "wait_share": share_of(Phase::Disk),
+                "expert_hit_rate": disk.expert_hits, "experts_guessed": disk.experts_guessed,
+            });
         }
         if args.profile {
             result["profile"] = json!({"decode": named(&timings.decode_profile), "prefill": named(&timings.prefill_profile)});
@@ -107,6 +121,18 @@ pub fn run(args: Args, json: bool) -> Result<()> {
             "reads    {gb_s:>9.1} GB/s   {:.1} MB a token; a plain read of the weights gets {roofline:.1} GB/s; {dram}",
             bytes_per_token / 1e6
         )?;
+    }
+    if let Some((disk, gb_s)) = disk {
+        let (megabytes, waited) = (disk.bytes_per_token / 1e6, 100.0 * share_of(Phase::Disk));
+        show!(
+            "disk     {gb_s:>9.1} GB/s   {megabytes:.1} MB a token; waited for {waited:.0}% of the time"
+        )?;
+        if let Some((hits, guessed)) = disk.expert_hits.zip(disk.experts_guessed) {
+            let (hits, guessed) = (100.0 * hits, 100.0 * guessed);
+            show!(
+                "experts  {hits:>9.1} %      were in memory or on their way; {guessed:.1}% as many were read on a guess"
+            )?;
+        }
     }
     show!("waiting  {:>9.1} %", 100.0 * wait_share)?;
     for (name, profile) in

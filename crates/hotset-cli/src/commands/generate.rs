@@ -13,6 +13,7 @@ use crate::{
     input::{Text, TextArgs},
     load::ModelArgs,
     output::note,
+    waiting,
 };
 
 const USUAL_TOKENS: usize = 256;
@@ -146,7 +147,8 @@ pub fn show_stream(model: &Model, stream: &mut Stream, json: bool) -> Result<Str
     const FLUSH_EVERY: Duration = Duration::from_millis(10);
     let (mut out, mut text) = (BufWriter::new(io::stdout().lock()), String::new());
     let (start, mut marks, mut flushed) = (Instant::now(), Vec::new(), None::<Instant>);
-    while let Some(piece) = stream.next_piece()? {
+    let mut next = waiting::with_progress(model, || stream.next_piece())?;
+    while let Some(piece) = next {
         text.push_str(piece);
         if !json {
             out.write_all(piece.as_bytes())?;
@@ -156,6 +158,7 @@ pub fn show_stream(model: &Model, stream: &mut Stream, json: bool) -> Result<Str
             }
         }
         marks.extend((marks.len() < 2).then(|| (start.elapsed(), stream.tokens().len())));
+        next = stream.next_piece()?;
     }
     let (elapsed, tokens, prompt_tokens) =
         (start.elapsed(), stream.tokens(), stream.prompt_tokens());
@@ -187,7 +190,8 @@ pub fn show_stream(model: &Model, stream: &mut Stream, json: bool) -> Result<Str
         "{prompt_tokens} prompt tokens, first token in {to_first:.1?}; {} new tokens",
         tokens.len()
     );
-    summary.extend(rate.map(|rate| format!(" at {rate:.0} tok/s")));
+    summary
+        .extend(rate.map(|rate| format!(" at {rate:.*} tok/s", if rate < 20.0 { 2 } else { 0 })));
     summary.extend((guessed > 0).then(|| format!(", {right} of {guessed} guesses right")));
     if stream.finish() == Some(Finish::Length) {
         let context = model.info().plan.context;

@@ -1,8 +1,8 @@
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, path::Path};
 
 use anyhow::Result;
-use hotset::Info;
-use serde_json::{Value, json};
+use hotset::{Forecast, Info, TierBytes, hardware::Machine};
+use serde_json::{Map, Value, json};
 
 use crate::{
     load::ModelArgs,
@@ -13,20 +13,39 @@ use crate::{
 pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
+    /// Plan for another machine: a file from `lstopo --of xml`, or a description like "l3:2(size=32MiB) l2:8(size=1MiB) core:1 pu:2"
+    #[arg(long, value_name = "MACHINE")]
+    topology: Option<String>,
 }
 
 pub fn run(args: Args, json: bool) -> Result<()> {
-    let Info { spec, parameters, plan, placement, isa, .. } =
-        args.model.options().info(args.model.name.location())?;
+    let machine = args.topology.as_deref().map(|text| match Path::new(text).exists() {
+        true => Machine::from_xml(Path::new(text)),
+        false => Machine::synthetic(text),
+    });
+    let info =
+        args.model.options().machine(machine.transpose()?).info(args.model.name.location())?;
+    let (Forecast { reads, rate }, rates) = info.forecast()?;
+    let Info { spec, parameters, plan, placement, isa, .. } = info;
     let dtypes: BTreeSet<_> =
         plan.steps.iter().flat_map(|step| step.matrices()).map(|matrix| matrix.dtype).collect();
     let dtypes: Vec<String> = dtypes.iter().map(ToString::to_string).collect();
     let (weights, kv_bytes) =
         (plan.total(|worker| worker.weight_bytes), plan.total(|worker| worker.kv_bytes));
-    // A cyclic scan of more than a cache holds evicts all of it.
-    let cached = plan
-        .total(|worker| if worker.weight_bytes <= worker.budget { worker.weight_bytes } else { 0 });
-    let cache_share = cached as f64 / weights as f64;
+    let named =
+        |bytes: TierBytes| [("cache", bytes.cache), ("ram", bytes.ram), ("disk", bytes.disk)];
+    let (tiers, budget) = (named(plan.weights()), plan.tiers.ram.map(|ram| ram.budget));
+    let object = |tiers: &[(&str, u64)], value: &dyn Fn(u64) -> Value| -> Map<String, Value> {
+        tiers.iter().map(|&(name, bytes)| (name.into(), value(bytes))).collect()
+    };
+    let listed = |tiers: &[(&str, u64)]| {
+        let used = tiers.iter().filter(|tier| tier.1 > 0);
+        let total: u64 = used.clone().map(|tier| tier.1).sum();
+        let one = |&(name, bytes): &(&str, u64)| {
+            format!("{name} {} ({:.0}%)", size(bytes), 100.0 * bytes as f64 / total as f64)
+        };
+        used.map(one).collect::<Vec<_>>().join(", ")
+    };
 
     if json {
         let workers = plan.workers.iter().map(|worker| json!({
@@ -39,16 +58,21 @@ pub fn run(args: Args, json: bool) -> Result<()> {
                 "heads": spec.heads, "kv_heads": spec.kv_heads, "vocab": spec.vocab, "context": plan.context,
                 "dtypes": dtypes, "head_dtype": plan.head.dtype.to_string(), "head_screen": plan.screen.is_some(),
                 "isa": isa.name(), "weight_bytes": weights, "bytes_per_token": plan.total(|worker| worker.token_bytes),
-                "cached_positions": plan.cached_positions(), "tiers": {"cache": cache_share, "ram": 1.0 - cache_share},
+                "cached_positions": plan.cached_positions(), "tiers": object(&tiers, &|bytes| json!(bytes as f64 / weights as f64)),
+                "tier_bytes": object(&tiers, &Value::from), "token_tier_bytes": object(&named(reads), &Value::from),
+                "ram_budget_bytes": budget, "predicted_tok_s": rate,
                 "workers": workers.collect::<Value>(), "placement": placement.to_string(),
             })
         )?);
     }
 
     show!(
-        "model      {}, {:.1}M parameters, context {}",
+        "model      {}, {} parameters, context {}",
         spec.family,
-        parameters as f64 / 1e6,
+        match parameters as f64 / 1e6 {
+            millions @ ..1000.0 => format!("{millions:.1}M"),
+            millions => format!("{:.1}B", millions / 1e3),
+        },
         plan.context
     )?;
     show!(
@@ -67,7 +91,23 @@ pub fn run(args: Args, json: bool) -> Result<()> {
         size(plan.total(|worker| worker.token_bytes)),
         size(kv_bytes)
     )?;
-    show!("tiers      {:.0}% cache, {:.0}% RAM", 100.0 * cache_share, 100.0 * (1.0 - cache_share))?;
+    show!("tiers      {}", listed(&tiers))?;
+    show!("a token    {}", listed(&named(reads)))?;
+    let used = [
+        ("a core's cache", reads.cache, rates.cache),
+        ("RAM", reads.ram, rates.ram),
+        ("disk", reads.disk, rates.disk),
+    ];
+    let used = used
+        .iter()
+        .filter(|tier| tier.1 > 0)
+        .map(|(name, _, rate)| format!("{name} at {:.1} GB/s", rate / 1e9));
+    let assumed = if args.topology.is_some() { "assuming" } else { "with" };
+    show!(
+        "speed      about {rate:.*} tok/s, {assumed} {}",
+        if rate < 20.0 { 2 } else { 0 },
+        used.collect::<Vec<_>>().join(", ")
+    )?;
     show!("placement  {placement}\n")?;
     show!("{:<6} {:>10} {:>16} {:>10}", "cpu", "weights", "KV of a context", "budget")?;
     for worker in &plan.workers {

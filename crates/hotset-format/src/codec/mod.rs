@@ -81,7 +81,7 @@ impl DType {
     }
 
     /// Encodes `values` into a row of a type in [`Self::WRITABLE`].
-    pub(crate) fn encode(self, values: &[f32], row: &mut [u8]) {
+    pub fn encode(self, values: &[f32], row: &mut [u8]) {
         match self {
             Self::F32 => row.copy_from_slice(bytemuck::cast_slice(values)),
             Self::F16 => narrow::<f16>(values, row),

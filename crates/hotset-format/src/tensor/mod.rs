@@ -228,23 +228,6 @@ impl Tensor {
         Self::from_bytes(self.dtype, self.cols, out.into_flattened())
     }
 
-    /// Decodes one row as it would be after a conversion to `dtype`. `encoded` is scratch space
-    /// for that; with room for a row in it and in `scratch`, nothing is allocated.
-    pub fn read_row_as(
-        &self,
-        row: usize,
-        dtype: DType,
-        out: &mut [f32],
-        (encoded, scratch): (&mut Vec<u8>, &mut Unpacked),
-    ) {
-        self.dtype.decode(self.row(row), out, scratch);
-        if dtype != self.dtype {
-            encoded.resize(dtype.row_bytes(self.cols), 0);
-            dtype.encode(out, encoded);
-            dtype.decode(encoded, out, scratch);
-        }
-    }
-
     /// Every value, row after row.
     pub fn to_values(&self) -> Vec<f32> {
         let (rows, mut scratch) = (self.to_dtype(self.dtype), Unpacked::default());

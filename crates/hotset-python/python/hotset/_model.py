@@ -24,7 +24,8 @@ class Model:
     and options, and loads itself again in a forked child.
 
     `threads` defaults to `OMP_NUM_THREADS` where that is set. Workers are pinned only to `cores`,
-    such as `"0-3"`. `kv_memory` bounds, in bytes, the KV caches of all calls together.
+    such as `"0-3"`. `kv_memory` bounds, in bytes, the KV caches of all calls together. `ram`
+    bounds the whole process, in bytes or like `"4GiB"`; weights past it are read from disk.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class Model:
         isa: str | None = None,
         require_cache: bool = False,
         kv_memory: int | None = None,
+        ram: int | str | None = None,
     ) -> None:
         self._name = os.path.abspath(model) if os.path.exists(model) else os.fspath(model)
         self._options: dict[str, Any] = {
@@ -50,6 +52,7 @@ class Model:
             "isa": isa,
             "require_cache": require_cache,
             "kv_memory": kv_memory,
+            "ram": None if ram is None else str(ram),
         }
         self._loaded = Engine(self._name, self._options), os.getpid()
 

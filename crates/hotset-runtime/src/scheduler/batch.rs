@@ -136,7 +136,9 @@ impl Batch {
             match keeper {
                 Keeper::Caller => sender.finish(end, Some(sequence)),
                 // A failed pass may have left values in it that are not finite.
-                _ if matches!(end, Err(Error::NotFinite)) => sender.finish(end, None),
+                _ if matches!(end, Err(Error::NotFinite | Error::Read(_))) => {
+                    sender.finish(end, None)
+                }
                 Keeper::Shelf { may_recur } => {
                     self.shelf.put(sequence, may_recur);
                     sender.finish(end, None);

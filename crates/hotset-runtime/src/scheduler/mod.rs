@@ -18,7 +18,7 @@ use batch::{Arrival, Batch, Tokens};
 use parking_lot::FairMutex;
 pub use ticket::{Ticket, Until};
 
-use crate::{Engine, Result, Sequence, Task, pool::lock, sequence::Shape};
+use crate::{Engine, Reads, Result, Sequence, Task, pool::lock, sequence::Shape, stream};
 
 /// An engine that many threads can use at once. Clones share it.
 #[derive(Clone)]
@@ -28,6 +28,7 @@ struct Shared {
     engine: FairMutex<Engine>,
     shape: Shape,
     kv_bytes: usize,
+    streamer: Option<Arc<stream::Shared>>,
     desk: Mutex<Desk>,
     /// Locked only by whoever has the turn.
     batch: Mutex<Batch>,
@@ -62,6 +63,7 @@ impl Scheduler {
     pub fn new(engine: Engine, kv_bytes: usize) -> Self {
         let (shape, batch) = (engine.shape, Mutex::new(Batch::new(&engine, kv_bytes)));
         Self(Arc::new(Shared {
+            streamer: engine.model.streamer.as_ref().map(|streamer| streamer.shared.clone()),
             engine: FairMutex::new(engine),
             shape,
             kv_bytes,
@@ -94,6 +96,11 @@ impl Scheduler {
     pub fn load(&self) -> Load {
         let desk = lock(&self.0.desk);
         Load { waiting: desk.load.waiting + desk.arrivals.len(), ..desk.load }
+    }
+
+    /// What it has read from disk, if its weights are streamed. This does not wait for a pass.
+    pub fn reads(&self) -> Option<Reads> {
+        self.0.streamer.as_ref().map(|streamer| streamer.reads())
     }
 
     /// Queues `task` for `tokens`. What other jobs have computed of their start is reused.

@@ -3,7 +3,7 @@
 use hotset_kernels::Kernels;
 use hotset_plan as plan;
 
-use crate::model::Model;
+use crate::{Result, model::Model, packer::Packer};
 
 pub(crate) struct Basis {
     /// The mean row.
@@ -16,12 +16,13 @@ pub(crate) struct Basis {
 
 impl Basis {
     /// Learns from the hidden states in `sample`, and takes no more directions than `largest` has.
-    pub fn new(model: &Model, largest: plan::Screen, mut sample: Vec<Vec<f32>>) -> Self {
+    pub fn new(model: &Model, largest: plan::Screen, mut sample: Vec<Vec<f32>>) -> Result<Self> {
         const SAMPLED_ROWS: usize = 128;
         let (kernels, head) = (model.kernels, model.checkpoint.tensor(&model.plan.head.weight));
         let sampled = (0..SAMPLED_ROWS).map(|index| index * head.rows() / SAMPLED_ROWS);
-        let mut rows: Vec<Vec<f32>> =
-            sampled.map(|row| head.slice(row..row + 1).to_values()).collect();
+        let mut packer = Packer::default();
+        let rows = sampled.map(|row| packer.values(&head.slice(row..row + 1)));
+        let mut rows = rows.collect::<Result<Vec<_>, _>>()?;
         let mut mean = vec![0.0; head.cols()];
         rows.iter().for_each(|row| kernels.add_scaled(&mut mean, 1.0 / SAMPLED_ROWS as f32, row));
         rows.iter_mut().for_each(|row| kernels.add_scaled(row, -1.0, &mean));
@@ -49,11 +50,8 @@ impl Basis {
             }
             directions.extend(pair);
         }
-        Self {
-            mean,
-            directions,
-            scales: [scales.clone(), scales.iter().map(|scale| 1.0 / scale).collect()],
-        }
+        let inverses = scales.iter().map(|scale| 1.0 / scale).collect();
+        Ok(Self { mean, directions, scales: [scales, inverses] })
     }
 
     pub fn shape(&self) -> plan::Screen {

@@ -15,17 +15,17 @@
 
 mod basis;
 
-use std::{io, ops::Range};
+use std::ops::Range;
 
 pub(crate) use basis::Basis;
 use basis::{length, underflow};
 use bytemuck::cast_slice;
-use hotset_format::Unpacked;
+use hotset_format::{Reader, Unpacked};
 use hotset_kernels::{BLOCK, Codes, Kernels, Layout, Row, TILE_ROWS, Tiles};
 use hotset_plan as plan;
 use hotset_topology::os::Region;
 
-use crate::model::Model;
+use crate::{Result, model::Model};
 
 /// The `t` of the bound.
 const USUAL_LOSS: f32 = 0.005;
@@ -174,7 +174,7 @@ impl Screen {
 
 impl ScreenShard {
     /// Builds `worker`'s bands, on that worker.
-    pub fn build(model: &Model, basis: &Basis, worker: usize) -> io::Result<Self> {
+    pub fn build(model: &Model, basis: &Basis, worker: usize) -> Result<Self> {
         let (kernels, head, cols, workers) =
             (model.kernels, &model.plan.head, model.spec.width, model.shards.len());
         let (shape, band, row_bytes) =
@@ -192,11 +192,12 @@ impl ScreenShard {
         let (mut codes, mut scales, mut longest) =
             (vec![0; blocks * BLOCK], vec![0; blocks], Longest::default());
         let (mean_length, underflow) = (length(kernels, &basis.mean), underflow(cols));
+        let mut reader = Reader::default();
         let outputs =
             arena.chunks_mut(shape.bytes(band, cols)).zip(exact.chunks_mut(band * row_bytes));
         for (tokens, (out, exact)) in bands.zip(outputs) {
             let stored = model.checkpoint.tensor(&head.weight).slice(tokens.clone());
-            let converted = stored.to_dtype(head.dtype);
+            let converted = stored.fetch(&mut reader)?.to_dtype(head.dtype);
             let (copy, sides) = out.split_at_mut(tokens.len().div_ceil(TILE_ROWS) * copy_tile);
             for (row, exact) in exact.chunks_exact_mut(row_bytes).enumerate() {
                 exact.copy_from_slice(converted.row(row));
@@ -227,7 +228,6 @@ impl ScreenShard {
                     lane,
                 );
             }
-            stored.release();
         }
         Ok(Self { arena, exact, longest })
     }

@@ -70,8 +70,9 @@ impl Worker<'_, '_> {
     ) {
         let (model, kernels) = (self.model, self.kernels);
         let (layout, step) = (model.layout(network.down), panel_rows(2, tokens.len()));
-        for shard in &model.shards[self.shards.clone()] {
-            let (up, s) = (shard.part(network.up), &mut *self.s);
+        for (up, gate) in self.parts(network.up).zip(self.parts(network.gate.unwrap_or(network.up)))
+        {
+            let s = &mut *self.s;
             let [gate_input, up_input] = inputs
                 .clone()
                 .map(|(aside, words)| if aside { &s.gathered[words] } else { &s.encoded[words] });
@@ -79,14 +80,8 @@ impl Worker<'_, '_> {
                 let width = rows.len().next_multiple_of(BLOCK);
                 let (units, ups) =
                     s.panel[..2 * tokens.len() * width].split_at_mut(tokens.len() * width);
-                if let Some(gate) = network.gate {
-                    multiply(
-                        kernels,
-                        shard.part(gate),
-                        rows.clone(),
-                        gate_input,
-                        Output::new(units, width),
-                    );
+                if network.gate.is_some() {
+                    multiply(kernels, gate, rows.clone(), gate_input, Output::new(units, width));
                     multiply(kernels, up, rows.clone(), up_input, Output::new(ups, width));
                     kernels.activate(model.activation, units);
                     kernels.multiply(units, ups);

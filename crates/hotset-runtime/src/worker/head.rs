@@ -233,11 +233,10 @@ impl Worker<'_, '_> {
                     multiply(kernels, part, tokens.clone(), inputs, out);
                 } else {
                     let tiles = &mut s.tiles[..layout.matrix_bytes(tokens.len(), cols)];
-                    s.packer.pack_rows(
-                        &model.checkpoint.tensor(&head.weight).slice(tokens.clone()),
-                        tiles,
-                        |_| (),
-                    );
+                    let stored = model.checkpoint.tensor(&head.weight).slice(tokens.clone());
+                    if let Err(failure) = s.packer.repack(&stored, head.dtype, tiles) {
+                        s.packer.failure = Some(failure);
+                    }
                     kernels.matmul(Tiles::new(layout, cols, tiles).with_lookahead(0), inputs, out);
                 }
                 for (row, products) in

@@ -9,6 +9,7 @@ mod latent;
 mod routing;
 mod scratch;
 mod screened;
+mod supply;
 mod team;
 
 use std::{borrow::Borrow, ops::Range};
@@ -16,6 +17,7 @@ use std::{borrow::Borrow, ops::Range};
 use hotset_format::{NormKind, Step};
 use hotset_kernels::{Kernels, Layout, Output};
 pub(crate) use scratch::{Results, Scratch};
+use supply::Supply;
 use team::{Array, Team};
 
 use crate::{
@@ -57,6 +59,7 @@ struct Worker<'a, 'job> {
     /// Its own shard, for the vectors that all have.
     own: &'a Shard,
     s: &'a mut Scratch,
+    supply: Supply<'a>,
 }
 
 pub(crate) fn run(pass: &Pass<'_>, seat: &mut Seat<'_>, scratch: &mut Scratch) {
@@ -67,8 +70,8 @@ pub(crate) fn run(pass: &Pass<'_>, seat: &mut Seat<'_>, scratch: &mut Scratch) {
     let team = Team::new(seat, &mut stopwatch, model.kernels);
     let (place, team_size) = team.place();
     let each = model.shards.len() / team_size;
-    let shards = place * each..(place + 1) * each;
-    Worker { pass, model, kernels: model.kernels, team, shards, own, s: scratch }.forward();
+    let (shards, supply) = (place * each..(place + 1) * each, Supply::new(model));
+    Worker { pass, model, kernels: model.kernels, team, shards, own, s: scratch, supply }.forward();
     scratch.stopwatch = stopwatch;
 }
 
@@ -77,13 +80,15 @@ impl<'a> Worker<'a, '_> {
         self.embed();
         for (index, step) in self.model.steps.iter().enumerate() {
             let is_last_mixer = index == self.model.last_mixer;
+            self.await_step(index);
             match step {
                 Step::Attention(step) => self.attention(step, is_last_mixer),
                 Step::Convolution(step) => self.convolution(step, is_last_mixer),
                 Step::Up(step) => self.up(step, self.model.down_after(index)),
                 Step::Project(step) => self.project(step),
-                Step::Experts(step) => self.experts(step),
+                Step::Experts(step) => self.experts(step, index),
             }
+            self.supply.leave_step(index);
         }
         self.head();
         self.team.stopwatch.switch(None);
@@ -107,9 +112,12 @@ impl<'a> Worker<'a, '_> {
         self.model.matrix(matrix).rows(self.shards.clone())
     }
 
-    /// The same rows, shard by shard.
+    /// The same rows, shard by shard. They are for the current step or expert only.
     fn parts(&self, matrix: usize) -> impl Iterator<Item = Part<'a>> + use<'a> {
-        self.model.shards[self.shards.clone()].iter().map(move |shard| shard.part(matrix))
+        let unit = self.supply.unit;
+        self.model.shards[self.shards.clone()]
+            .iter()
+            .map(move |shard| shard.part(matrix).within(unit))
     }
 
     fn has_other_teams(&self) -> bool {
@@ -118,36 +126,12 @@ impl<'a> Worker<'a, '_> {
 
     fn embed(&mut self) {
         self.begin(Phase::Embed);
-        let (Model { spec, embedding: (table, dtype), positions, .. }, s) =
-            (self.model, &mut *self.s);
+        let (width, s) = (self.model.spec.width, &mut *self.s);
         for (row, out) in
             s.rows.iter().zip(s.arrays[Array::Residual].chunks_exact_mut(s.strides.residual))
         {
-            let (out, line) = (&mut out[..spec.width], &mut s.lines[0][..spec.width]);
-            match self.model.screen.as_ref().filter(|_| spec.tied_head) {
-                // It has these rows in memory, so the file's pages need not come back.
-                Some(screen) => {
-                    dtype.decode(screen.exact_row(row.token as usize), out, &mut s.packer.0)
-                }
-                None => table.read_row_as(
-                    row.token as usize,
-                    *dtype,
-                    out,
-                    (&mut s.stored_row, &mut s.packer.0),
-                ),
-            }
-            if spec.embedding_scale != 1.0 {
-                self.kernels.scale(out, spec.embedding_scale);
-            }
-            if let Some(table) = positions {
-                table.read_row_as(
-                    row.position,
-                    table.dtype(),
-                    line,
-                    (&mut s.stored_row, &mut s.packer.0),
-                );
-                self.kernels.add_scaled(out, 1.0, line);
-            }
+            let lines = [&mut out[..width], &mut s.lines[0][..width]];
+            self.model.embed(row, lines, (&mut s.stored_row, &mut s.packer.unpacked));
         }
     }
 

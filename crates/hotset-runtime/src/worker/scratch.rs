@@ -2,14 +2,14 @@
 
 use std::io;
 
-use hotset_format::{DType, FeedForward, Unpacked};
+use hotset_format::{DType, FeedForward};
 use hotset_kernels::{Attended, BLOCK, TILE_ROWS};
 use hotset_plan::HEAD_PANEL;
 
 use super::team::{Arrays, LABEL_WORDS};
 use crate::{
-    MAX_BEST, MAX_ROWS, buffer::Buffer, model::Model, pass::Row, profile::Stopwatch,
-    ranking::Ranking, shard::Packer,
+    MAX_BEST, MAX_ROWS, buffer::Buffer, model::Model, packer::Packer, pass::Row,
+    profile::Stopwatch, ranking::Ranking,
 };
 
 /// Floats in a panel: products are finished a panel at a time, while it is in the L2 cache.
@@ -48,7 +48,7 @@ pub(crate) struct Scratch {
     /// Tokens whose exact logits are about to be computed.
     pub(super) chosen: Vec<usize>,
     pub(super) stored_row: Vec<u8>,
-    pub(super) packer: Packer,
+    pub packer: Packer,
     /// A screen's upper bounds on the logits.
     pub(super) bounds: Buffer<f32>,
     pub(super) seeds: [Ranking; SCREEN_BATCH],
@@ -126,7 +126,7 @@ impl Scratch {
             routes: Vec::with_capacity(MAX_ROWS * active),
             chosen: Vec::with_capacity(MAX_BEST + Ranking::SLACK),
             stored_row: Vec::with_capacity(DType::F32.row_bytes(widest)),
-            packer: Packer(Unpacked::with_capacity(widest)),
+            packer: Packer::with_capacity(widest),
             bounds: Buffer::new(SCREEN_BATCH * vocab)?,
             seeds: std::array::from_fn(|_| Ranking::new()),
             tiles: Buffer::new(model.head_layout().matrix_bytes(HEAD_PANEL, spec.width))?,

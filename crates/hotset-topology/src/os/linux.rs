@@ -7,6 +7,11 @@ use perf_event::{
 };
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 
+#[path = "linux_memory.rs"]
+mod memory;
+
+pub use memory::{resident_bytes, spare_memory};
+
 use crate::CpuList;
 
 /// The CPUs that the calling thread may run on.
@@ -20,13 +25,11 @@ pub fn current_cpu() -> Option<usize> {
     Some(sched_getcpu())
 }
 
-/// Confines the calling thread to `cpu`, and says whether that worked.
-pub fn pin_to(cpu: usize) -> bool {
+/// Confines the calling thread to `cpus`, and says whether that worked.
+pub fn confine_to(cpus: &[usize]) -> bool {
     let mut mask = CpuSet::new();
-    cpu < CpuSet::MAX_CPU && {
-        mask.set(cpu);
-        sched_setaffinity(None, &mask).is_ok()
-    }
+    cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU).for_each(|&cpu| mask.set(cpu));
+    sched_setaffinity(None, &mask).is_ok()
 }
 
 /// Moves the calling thread to `cpu`, if its mask allows that, and leaves the mask as it was.
@@ -35,7 +38,7 @@ pub fn move_to(cpu: usize) {
     if let Ok(mask) = sched_getaffinity(None)
         && cpu < CpuSet::MAX_CPU
         && mask.is_set(cpu)
-        && pin_to(cpu)
+        && confine_to(&[cpu])
     {
         // This mask was valid a moment ago, and there is no better one to try.
         let _ = sched_setaffinity(None, &mask);

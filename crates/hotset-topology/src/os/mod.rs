@@ -1,5 +1,7 @@
 //! What differs between operating systems. Where one lacks a facility, the call does nothing.
 
+#![allow(unsafe_code)]
+
 use std::{fs::File, io};
 
 use memmap2::{MmapMut, MmapOptions};
@@ -9,7 +11,15 @@ use memmap2::{MmapMut, MmapOptions};
 mod system;
 
 pub(crate) use system::cache_of;
-pub use system::{DramCounter, allowed_cpus, current_cpu, move_to, open_uncached, pin_to};
+pub use system::{
+    DramCounter, allowed_cpus, confine_to, current_cpu, move_to, open_uncached, resident_bytes,
+    spare_memory,
+};
+
+/// Confines the calling thread to `cpu`, and says whether that worked.
+pub fn pin_to(cpu: usize) -> bool {
+    confine_to(&[cpu])
+}
 
 /// Bytes in the pages that [`Region::dense`] asks for.
 pub const HUGE_PAGE: usize = 2 << 20;
@@ -52,6 +62,23 @@ impl Region {
             system::advise_huge_pages(&map);
         }
         Ok(Self { map, start, len })
+    }
+
+    /// Gives back the memory from `offset` on, whose contents are then unspecified.
+    ///
+    /// # Safety
+    /// Nothing may be using those bytes.
+    pub unsafe fn discard_from(&self, offset: usize) {
+        let first = self.start + offset.next_multiple_of(HUGE_PAGE);
+        #[cfg(unix)]
+        if first < self.map.len() {
+            let advice = memmap2::UncheckedAdvice::DontNeed;
+            // SAFETY: the caller's promise.
+            let _ =
+                unsafe { self.map.unchecked_advise_range(advice, first, self.map.len() - first) };
+        }
+        #[cfg(not(unix))]
+        let _ = first;
     }
 }
 

@@ -1,3 +1,5 @@
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+
 /// The CPUs that the calling thread may run on.
 pub fn allowed_cpus() -> Option<Vec<usize>> {
     None
@@ -8,9 +10,24 @@ pub fn current_cpu() -> Option<usize> {
     None
 }
 
-/// Confines the calling thread to a CPU, and says whether that worked.
-pub fn pin_to(_cpu: usize) -> bool {
+/// Confines the calling thread to some CPUs, and says whether that worked.
+pub fn confine_to(_cpus: &[usize]) -> bool {
     false
+}
+
+/// The memory that this process holds.
+pub fn resident_bytes() -> Option<u64> {
+    let (process, mut system) = (sysinfo::get_current_pid().ok()?, System::new());
+    let memory = ProcessRefreshKind::nothing().with_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[process]), false, memory);
+    Some(system.process(process)?.memory())
+}
+
+/// What this process could add to that, less a reserve for others.
+pub fn spare_memory() -> Option<u64> {
+    let mut system = System::new();
+    system.refresh_memory();
+    Some(system.available_memory() / 10 * 9).filter(|bytes| *bytes > 0)
 }
 
 /// Moves the calling thread to a CPU.

@@ -1,0 +1,119 @@
+//! A model's plan, made for this machine and this process's memory.
+
+use std::{path::PathBuf, time::Duration};
+
+use hotset_format::{Checkpoint, DType, Weight};
+use hotset_plan::{Forecast, Ram, Rates};
+use hotset_topology::{Core, Machine, os, probe};
+
+use crate::{Isa, ModelSpec, Options, Placement, Plan, Result, hardware};
+
+/// A model and its plan.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Info {
+    /// What it computes.
+    pub spec: ModelSpec,
+    /// How many values it has.
+    pub parameters: usize,
+    /// Which worker reads what.
+    pub plan: Plan,
+    /// Where its weights live, in one line.
+    pub placement: Placement,
+    /// The instruction set that it runs on.
+    pub isa: Isa,
+    /// The machine that it was planned for.
+    pub machine: Machine,
+    is_imagined: bool,
+    file: Option<PathBuf>,
+}
+
+impl Options {
+    /// The budget, and what the process takes of it. Call it before anything else is loaded.
+    pub(crate) fn memory(&self) -> Option<Ram> {
+        // Rounded, so that a plan is the same from run to run.
+        let used = os::resident_bytes().unwrap_or(0).next_multiple_of(4 << 20);
+        let spare = || Some(used + os::spare_memory().filter(|_| self.machine.is_none())?);
+        Some(Ram { budget: self.ram.or_else(spare)?, used, is_measured: true })
+    }
+}
+
+impl Info {
+    pub(crate) fn new(
+        checkpoint: &Checkpoint,
+        options: &Options,
+        ram: Option<Ram>,
+    ) -> Result<Self> {
+        // Some matrices can only be read whole, and each of a few threads may hold one.
+        let read = |weight: &Weight| checkpoint.tensor(weight).slice(0..1).stored_bytes() as u64;
+        let first_layer =
+            checkpoint.program().steps.iter().take(4).flat_map(|step| step.matrices());
+        let buffers = 8 * first_layer.map(read).max().unwrap_or(0);
+        let ram = ram.map(|ram| Ram { used: ram.used + buffers, ..ram });
+        let stored = |weight: &_| checkpoint.tensor(weight).dtype();
+        let info = Self::of_spec(checkpoint.spec(), &stored, options, ram)?;
+        let largest =
+            checkpoint.files().iter().max_by_key(|file| file.metadata().map_or(0, |it| it.len()));
+        Ok(Self { parameters: checkpoint.parameters(), file: largest.cloned(), ..info })
+    }
+
+    pub(crate) fn of_spec(
+        spec: &ModelSpec,
+        stored: &dyn Fn(&Weight) -> DType,
+        options: &Options,
+        ram: Option<Ram>,
+    ) -> Result<Self> {
+        /// What the tokenizer takes for each token, and the engine's tables for each tensor.
+        const ENTRY_BYTES: [usize; 2] = [400, 1500];
+        options.plan.precision.check()?;
+        let (machine, weights) =
+            (options.machine.clone().unwrap_or_else(Machine::detect), spec.lower().weights());
+        let tables = (ENTRY_BYTES[0] * spec.vocab + ENTRY_BYTES[1] * weights.len()) as u64;
+        let ram = ram.map(|ram| Ram { used: ram.used + tables, ..ram });
+        let planning = hotset_plan::Options { ram, ..options.plan.clone() };
+        let plan = Plan::new(spec, stored, &machine, &planning)?;
+        Ok(Self {
+            spec: spec.clone(),
+            parameters: weights.iter().map(|weight| weight.rows * weight.cols).sum(),
+            placement: Placement::new(&plan, spec, stored, &machine, &planning),
+            isa: options.kernels()?.isa(),
+            is_imagined: options.machine.is_some(),
+            file: None,
+            plan,
+            machine,
+        })
+    }
+
+    /// Predicts the speed of decoding from rates that it measures, in under a second. What it cannot
+    /// measure, such as a machine from [`Options::machine`], it takes to be [typical](Rates::typical).
+    pub fn forecast(&self) -> Result<(Forecast, Rates)> {
+        let mut rates = Rates::typical(&self.plan, &self.machine);
+        if !self.is_imagined {
+            self.measure(&mut rates)?;
+        }
+        Ok((self.plan.forecast(rates), rates))
+    }
+
+    fn measure(&self, rates: &mut Rates) -> hotset_runtime::Result<()> {
+        let (cores, weights) = (self.machine.cores.iter().map(Core::cpu), self.plan.weights());
+        let workers = self.plan.workers.iter().zip(cores.cycle());
+        let cpus: Vec<usize> = workers.map(|(worker, other)| worker.cpu.unwrap_or(other)).collect();
+        if weights.cache > 0 {
+            rates.cache =
+                hardware::read_bandwidth(&cpus, weights.cache as usize)? / cpus.len() as f64;
+        }
+        if weights.ram > 0 {
+            // Past a few times the caches, the size no longer matters.
+            let caches = self.plan.total(|worker| worker.budget).max(32 << 20);
+            rates.ram = hardware::read_bandwidth(&cpus, weights.ram.min(8 * caches) as usize)?;
+        }
+        if let Some(file) = self.file.as_ref().filter(|_| weights.disk > 0) {
+            rates.disk =
+                probe::file_bandwidth(file, Duration::from_millis(200)).unwrap_or(rates.disk);
+        }
+        if cpus.len() > 1 {
+            rates.barrier = hardware::measure_barrier(&cpus)?.as_secs_f64();
+        }
+        Ok(())
+    }
+}
