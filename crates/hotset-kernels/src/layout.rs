@@ -257,7 +257,7 @@ impl<'a> Tiles<'a> {
     /// The lookahead that suits weights of which some come from DRAM.
     pub const RAM_LOOKAHEAD: usize = 16 << 10;
 
-    /// Views `bytes`, which [`Layout::pack_row`] filled.
+    /// Views `bytes`, which [`crate::Kernels::pack`] filled.
     #[inline]
     pub fn new(layout: Layout, cols: usize, bytes: &'a [u8]) -> Self {
         Self { layout, cols, bytes, lookahead: Self::CACHE_LOOKAHEAD }

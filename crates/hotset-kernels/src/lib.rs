@@ -8,13 +8,13 @@
 //! and panic.
 //!
 //! ```
-//! use hotset_kernels::{Kernels, Layout, Output, Row, TILE_ROWS, Tiles};
+//! use hotset_kernels::{Kernels, Layout, Output, Rows, TILE_ROWS, Tiles};
 //!
 //! let kernels = Kernels::best();
 //! let (layout, cols) = (Layout::F32, 3);
 //! let mut tile = vec![0; layout.tile_bytes(cols)];
 //! let weights = [1.0f32, 2.0, 3.0];
-//! layout.pack_row(cols, Row::Floats(bytemuck::cast_slice(&weights)), &mut tile, 0);
+//! kernels.pack(layout, cols, Rows::Floats(&[bytemuck::cast_slice(&weights)]), &mut tile);
 //!
 //! let mut input = vec![0; kernels.encoded_len(layout, cols)];
 //! kernels.encode(layout, &[1.0, 10.0, 100.0], &mut input);
@@ -42,4 +42,4 @@ pub use isa::{Isa, IsaError, Kernels};
 pub use layout::{BLOCK, Blocks, Layout, Levels, Scaling, TILE_ROWS, Tiles};
 pub use matmul::Output;
 pub use memory::{CACHE_LINE, flush, prefetch};
-pub use pack::{Codes, Row};
+pub use pack::{Codes, Rows};

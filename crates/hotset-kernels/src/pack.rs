@@ -1,17 +1,18 @@
 //! Rows into tiles.
 
 use crate::{
-    BLOCK, CACHE_LINE, Layout, TILE_ROWS,
+    BLOCK, CACHE_LINE, Kernels, Layout, TILE_ROWS,
     layout::{FORMS, HALVES, SPAN, with_form},
+    simd::Simd,
 };
 
-/// One row of weights, ready to pack.
+/// The rows of one tile, ready to pack. Where there are fewer than [`TILE_ROWS`], the rest are zero.
 #[derive(Clone, Copy, Debug)]
-pub enum Row<'a> {
+pub enum Rows<'a> {
     /// Little-endian values of the layout's float type.
-    Floats(&'a [u8]),
-    /// The parts of a block-quantized row.
-    Codes(Codes<'a>),
+    Floats(&'a [&'a [u8]]),
+    /// The parts of block-quantized rows.
+    Codes(&'a [Codes<'a>]),
 }
 
 /// A block-quantized row, padded to whole blocks. Parts that its layout lacks are ignored.
@@ -29,70 +30,127 @@ pub struct Codes<'a> {
     pub group_mins: &'a [i8],
 }
 
-impl Layout {
-    /// Writes `row` into `lane` of `tile`. Padding is left alone, so start from a zeroed tile.
-    pub fn pack_row(self, cols: usize, row: Row<'_>, tile: &mut [u8], lane: usize) {
-        assert!(lane < TILE_ROWS && tile.len() == self.tile_bytes(cols));
-        match (self, row) {
-            (Self::F32, Row::Floats(row)) => scatter::<4>(&row[..4 * cols], tile, lane),
-            (Self::F16, Row::Floats(row)) => scatter::<2>(&row[..2 * cols], tile, lane),
-            (Self::BF16, Row::Floats(row)) => scatter::<4>(&row[..2 * cols], tile, lane),
-            (Self::Blocks(blocks), Row::Codes(row)) => {
-                with_form!(blocks, |FORM| pack_codes::<FORM>(cols.div_ceil(BLOCK), row, tile, lane))
+impl Kernels {
+    /// Writes `rows` of `cols` columns into `tile`. Every instruction set gives the same tile.
+    pub fn pack(self, layout: Layout, cols: usize, rows: Rows<'_>, tile: &mut [u8]) {
+        assert!(tile.len() == layout.tile_bytes(cols));
+        match (layout, rows) {
+            (Layout::Blocks(blocks), Rows::Codes(rows)) => with_form!(blocks, |FORM| {
+                let blocks = cols.div_ceil(BLOCK);
+                pack_headers::<FORM>(blocks, rows, tile);
+                let rows = padded(rows, |row| &row.codes[..blocks * BLOCK]);
+                dispatch!(self, |s| pack_codes::<_, FORM>(s, blocks, &rows, tile))
+            }),
+            (Layout::F32 | Layout::F16 | Layout::BF16, Rows::Floats(rows)) => {
+                let rows =
+                    padded(rows, |row| &row[..cols * if layout == Layout::F32 { 4 } else { 2 }]);
+                dispatch!(self, |s| pack_floats(s, layout == Layout::F16, &rows, tile))
             }
-            _ => panic!("the row is not of this layout"),
+            _ => panic!("the rows are not of this layout"),
         }
     }
 }
 
-/// Deals `row` out in units of `UNIT` bytes, one to every sixteenth place.
-fn scatter<const UNIT: usize>(row: &[u8], tile: &mut [u8], lane: usize) {
-    let (units, tail) = row.as_chunks::<UNIT>();
-    let lines = tile.as_chunks_mut::<UNIT>().0.as_chunks_mut::<TILE_ROWS>().0;
-    for (line, unit) in lines.iter_mut().zip(units) {
-        line[lane] = *unit;
+fn padded<'a, T>(rows: &'a [T], bytes: impl Fn(&'a T) -> &'a [u8]) -> [&'a [u8]; TILE_ROWS] {
+    assert!(rows.len() <= TILE_ROWS);
+    std::array::from_fn(|lane| rows.get(lane).map_or(&[][..], &bytes))
+}
+
+/// The 16 words from byte `at` of the rows, a vector for each word. Past a row's end they are zero.
+#[inline(always)]
+fn words_at<S: Simd>(s: S, rows: &[&[u8]; TILE_ROWS], at: usize) -> [S::I; TILE_ROWS] {
+    let mut lines = [s.splat_int(0); TILE_ROWS];
+    for (line, row) in lines.iter_mut().zip(rows) {
+        let rest = row.get(at..).unwrap_or_default();
+        if let Some(whole) = rest.first_chunk() {
+            *line = s.load_int(whole);
+        } else if !rest.is_empty() {
+            *line = s.load_int(&short_line(rest));
+        }
     }
-    if !tail.is_empty() {
-        lines[units.len()][lane][..tail.len()].copy_from_slice(tail);
+    s.transpose(lines)
+}
+
+#[cold]
+fn short_line(bytes: &[u8]) -> [u8; CACHE_LINE] {
+    let mut line = [0; CACHE_LINE];
+    line[..bytes.len()].copy_from_slice(bytes);
+    line
+}
+
+/// With `apart`, each word is two columns that do not share a lane.
+#[inline(always)]
+fn pack_floats<S: Simd>(s: S, apart: bool, rows: &[&[u8]; TILE_ROWS], tile: &mut [u8]) {
+    for (index, lines) in tile.as_chunks_mut::<CACHE_LINE>().0.chunks_mut(TILE_ROWS).enumerate() {
+        for (line, words) in lines.iter_mut().zip(words_at(s, rows, index * CACHE_LINE)) {
+            if apart {
+                let halves = line.as_chunks_mut::<HALVES>().0;
+                s.narrow_u16(s.and(words, s.splat_int(0xffff)), &mut halves[0]);
+                s.narrow_u16(s.shr(words, 16), &mut halves[1]);
+            } else {
+                s.store_int(words, line);
+            }
+        }
     }
 }
 
-fn pack_codes<const FORM: usize>(blocks: usize, row: Codes<'_>, tile: &mut [u8], lane: usize) {
+const LONGEST_HEADER: usize = 9 * CACHE_LINE;
+
+fn pack_headers<const FORM: usize>(blocks: usize, rows: &[Codes<'_>], tile: &mut [u8]) {
     let form = const { FORMS[FORM] };
-    let spans = row.codes.as_chunks::<BLOCK>().0[..blocks].chunks(SPAN);
-    for (index, (span, out)) in spans.zip(tile.chunks_mut(form.span_bytes(SPAN))).enumerate() {
-        let (header, lines) = out.split_at_mut(form.header_bytes(span.len()));
-
-        let (first, count) = if form.nested() { (index, 1) } else { (index * SPAN, span.len()) };
-        for (block, scale) in (first..first + count).enumerate() {
-            let at = form.scale_offset(block) + 2 * lane;
-            header[at..][..2].copy_from_slice(&row.scales[scale].to_ne_bytes());
-            if form.mins {
-                header[at + HALVES..][..2].copy_from_slice(&row.mins[scale].to_ne_bytes());
+    for (index, span) in tile.chunks_mut(form.span_bytes(SPAN)).enumerate() {
+        let count = SPAN.min(blocks - index * SPAN);
+        let mut header = [0; LONGEST_HEADER];
+        let scales =
+            if form.nested() { index..index + 1 } else { index * SPAN..index * SPAN + count };
+        let groups =
+            index * SPAN * BLOCK / form.group()..(index * SPAN + count) * BLOCK / form.group();
+        for (lane, row) in rows.iter().enumerate().take(TILE_ROWS) {
+            for (which, halves) in
+                [row.scales, row.mins].into_iter().enumerate().take(1 + form.mins as usize)
+            {
+                for (block, half) in halves[scales.clone()].iter().enumerate().take(SPAN) {
+                    let at = form.scale_offset(block) + which * HALVES + 2 * lane;
+                    header[at..][..2].copy_from_slice(&half.to_ne_bytes());
+                }
             }
-        }
-        if form.nested() {
-            let first = index * SPAN * BLOCK / form.group();
-            for group in 0..span.len() * BLOCK / form.group() {
-                let at = form.group_offset(group) + lane;
-                header[at] = row.group_scales[first + group] as u8;
-                if form.mins {
-                    header[at + TILE_ROWS] = row.group_mins[first + group] as u8;
+            let nested = [row.group_scales, row.group_mins].into_iter().enumerate();
+            for (which, multiples) in nested.take(form.nested() as usize * (1 + form.mins as usize))
+            {
+                for (group, multiple) in multiples[groups.clone()].iter().enumerate() {
+                    header[form.group_offset(group) + which * TILE_ROWS + lane] = *multiple as u8;
                 }
             }
         }
+        span[..form.header_bytes(count)].copy_from_slice(&header[..form.header_bytes(count)]);
+    }
+}
 
-        for (codes, out) in span.iter().zip(lines.chunks_exact_mut(form.code_bytes())) {
-            let mut words = [0; 8];
-            for (quad, codes) in codes.as_chunks::<4>().0.iter().enumerate() {
-                for index in 0..form.fields() {
-                    let field = form.field(index, quad);
-                    let bits = u32::from_le_bytes(*codes) >> field.place & field.mask;
-                    words[field.line] |= bits << field.shift;
+#[inline(always)]
+fn pack_codes<S: Simd, const FORM: usize>(
+    s: S,
+    blocks: usize,
+    rows: &[&[u8]; TILE_ROWS],
+    tile: &mut [u8],
+) {
+    let form = const { FORMS[FORM] };
+    for (index, span) in tile.chunks_mut(form.span_bytes(SPAN)).enumerate() {
+        let codes = &mut span[form.header_bytes(SPAN.min(blocks - index * SPAN))..];
+        for (pair, out) in codes.chunks_mut(2 * form.code_bytes()).enumerate() {
+            let quads = words_at(s, rows, (index * SPAN + 2 * pair) * BLOCK);
+            for (block, out) in [0, 1].into_iter().zip(out.chunks_exact_mut(form.code_bytes())) {
+                let mut lines = [s.splat_int(0); 8];
+                unrolled!(quad < BLOCK / 4, {
+                    unrolled!(index < FORMS[FORM].fields(), {
+                        let field = form.field(index, quad);
+                        let bits = s.shr(quads[block * BLOCK / 4 + quad], field.place);
+                        let bits = s.shl(s.and(bits, s.splat_int(field.mask as i32)), field.shift);
+                        lines[field.line] = s.or(lines[field.line], bits);
+                    });
+                });
+                for (out, line) in out.as_chunks_mut().0.iter_mut().zip(lines) {
+                    s.store_int(line, out);
                 }
-            }
-            for (line, word) in out.as_chunks_mut::<CACHE_LINE>().0.iter_mut().zip(words) {
-                line.as_chunks_mut().0[lane] = word.to_le_bytes();
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 use hotset_kernels::{
-    BLOCK, Blocks, Codes, Isa, Kernels, Layout, Levels, Output, Row, Scaling, TILE_ROWS, Tiles,
+    BLOCK, Blocks, Codes, Isa, Kernels, Layout, Levels, Output, Rows, Scaling, TILE_ROWS, Tiles,
 };
 use proptest::{prelude::*, test_runner::RngSeed};
 
@@ -55,22 +55,19 @@ impl Draws {
 }
 
 fn float_matrix(layout: Layout, (rows, cols): (usize, usize), draws: &mut Draws) -> Matrix {
-    let mut matrix =
-        Matrix { layout, cols, tiles: vec![0; layout.matrix_bytes(rows, cols)], rows: vec![] };
-    for row in 0..rows {
+    let (mut weights, mut all) = (Vec::new(), Vec::new());
+    for _ in 0..rows {
         let stored = |x: f32| match layout {
             Layout::F16 => (f16::from_f32(x).to_le_bytes().to_vec(), f16::from_f32(x).to_f64()),
             Layout::BF16 => (bf16::from_f32(x).to_le_bytes().to_vec(), bf16::from_f32(x).to_f64()),
             _ => (x.to_le_bytes().to_vec(), x.into()),
         };
         let (bytes, values): (Vec<_>, Vec<f64>) = (0..cols).map(|_| stored(draws.signed())).unzip();
-        matrix.push(
-            row,
-            Row::Floats(&bytes.concat()),
-            values.iter().map(|x| (*x, x.abs())).collect(),
-        );
+        all.push(bytes.concat());
+        weights.push(values.iter().map(|x| (*x, x.abs())).collect());
     }
-    matrix
+    let all: Vec<&[u8]> = all.iter().map(Vec::as_slice).collect();
+    Matrix::new(layout, cols, all.chunks(TILE_ROWS).map(Rows::Floats), weights)
 }
 
 fn block_matrix(
@@ -83,9 +80,8 @@ fn block_matrix(
         if let Scaling::Nested(group) = scaling { (256, group) } else { (BLOCK, BLOCK) };
     let cols = if block == 256 { cols.next_multiple_of(block) } else { cols };
     let padded = cols.next_multiple_of(block);
-    let mut matrix =
-        Matrix { layout, cols, tiles: vec![0; layout.matrix_bytes(rows, cols)], rows: vec![] };
-    for row in 0..rows {
+    let (mut weights, mut all) = (Vec::new(), Vec::new());
+    for _ in 0..rows {
         let codes: Vec<u8> = (0..padded).map(|_| draws.below(1 << bits) as u8).collect();
         let half = |x: f32| match scaling {
             Scaling::Brain => (bf16::from_f32(x).to_bits(), bf16::from_f32(x).to_f64()),
@@ -107,23 +103,37 @@ fn block_matrix(
                 f64::from(mins) * minimums.1[col / block] * f64::from(group_mins[col / group]);
             (scaled + min, scaled.abs() + min.abs())
         };
-        let parts =
-            Codes { codes: &codes, scales: &scales.0, mins: &minimums.0, group_scales, group_mins };
-        matrix.push(row, Row::Codes(parts), (0..cols).map(weight).collect());
+        weights.push((0..cols).map(weight).collect());
+        all.push((codes, scales.0, minimums.0, group_scales.to_vec(), group_mins.to_vec()));
     }
-    matrix
+    let all = all.iter().map(|(codes, scales, mins, group_scales, group_mins)| Codes {
+        codes,
+        scales,
+        mins,
+        group_scales,
+        group_mins,
+    });
+    Matrix::new(layout, cols, all.collect::<Vec<_>>().chunks(TILE_ROWS).map(Rows::Codes), weights)
 }
 
 impl Matrix {
-    fn push(&mut self, index: usize, row: Row<'_>, values: Vec<(f64, f64)>) {
-        let bytes = self.layout.tile_bytes(self.cols);
-        self.layout.pack_row(
-            self.cols,
-            row,
-            &mut self.tiles[index / TILE_ROWS * bytes..][..bytes],
-            index % TILE_ROWS,
-        );
-        self.rows.push(values);
+    /// Every instruction set must pack the same tiles, whatever was there before.
+    fn new<'a>(
+        layout: Layout,
+        cols: usize,
+        stored: impl Iterator<Item = Rows<'a>> + Clone,
+        rows: Vec<Vec<(f64, f64)>>,
+    ) -> Self {
+        let pack = |(kernels, before): (Kernels, u8)| {
+            let mut tiles = vec![before; layout.matrix_bytes(rows.len(), cols)];
+            for (rows, tile) in stored.clone().zip(tiles.chunks_mut(layout.tile_bytes(cols))) {
+                kernels.pack(layout, cols, rows, tile);
+            }
+            tiles
+        };
+        let tiles = pack((Kernels::best(), 0));
+        assert!(Kernels::available().zip(1..).map(pack).all(|other| other == tiles));
+        Self { layout, cols, tiles, rows }
     }
 
     /// The products, and the inputs as the encoding rounded them.

@@ -56,7 +56,7 @@ pub struct Disk {
 impl Ram {
     /// Kept free for page tables, stacks, and what is allocated between two looks at the memory.
     pub fn slack(self) -> u64 {
-        (4 << 20) + self.budget / 256
+        (8 << 20) + self.budget / 256
     }
 }
 
@@ -137,7 +137,9 @@ fn overhead(spec: &ModelSpec, plan: &Plan, ram: Ram) -> u64 {
 fn row_bytes(spec: &ModelSpec, workers: usize) -> u64 {
     let hidden = spec.layers.iter().map(|layer| match layer.feed_forward {
         FeedForward::Dense { hidden } => hidden,
-        FeedForward::Experts { hidden, active, .. } => hidden * (active + 2),
+        FeedForward::Experts { hidden, active, shared, .. } => {
+            hidden * active + shared.unwrap_or(0)
+        }
     });
     let (hidden, mixed) = (hidden.max().unwrap_or(0), (spec.heads * spec.head_dim).max(spec.width));
     let own = 2 * spec.width + 5 * mixed + hidden + spec.vocab / 64;

@@ -62,7 +62,8 @@ impl Engine {
         })?;
         if let Some((catalog, (disk, ram))) = catalog.zip(streamed) {
             let cpus = cpus.into_iter().collect();
-            engine.model.streamer = Some(Streamer::new(catalog, disk, ram.budget, cpus)?);
+            engine.model.streamer =
+                Some(Streamer::new(catalog, disk, ram.budget, (cpus, kernels))?);
         }
         for (shard, (scratch, outbox_words)) in loaded {
             engine.pool.lock().reserve_outboxes(outbox_words)?;

@@ -1,6 +1,7 @@
 //! Keeping the process within its budget. The streamed weights get what everything else leaves, so
 //! they give way as KV caches grow, whoever owns those.
 
+use hotset_plan::Plan;
 use hotset_topology::os::{self, HUGE_PAGE};
 
 use crate::{Engine, Sequence, pass::Want};
@@ -52,7 +53,10 @@ impl Engine {
     }
 
     fn scratch_growth(&self, rows: usize) -> u64 {
-        rows.saturating_sub(self.touched.rows) as u64 * self.plan().tiers.row_bytes
+        let Plan { tiers, workers, .. } = self.plan();
+        let threads = workers.len() + tiers.disk.as_ref().map_or(0, |disk| disk.loaders);
+        let buffers = if self.touched.rows == 0 { threads * HUGE_PAGE } else { 0 };
+        rows.saturating_sub(self.touched.rows) as u64 * tiers.row_bytes + buffers as u64
     }
 
     /// A bound on what this engine adds to the process by taking `sequence` to position `end`.

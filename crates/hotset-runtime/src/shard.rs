@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use hotset_format::{Role, Weight};
+use hotset_format::{Reader, Role, Tensor, Weight};
 use hotset_kernels::{CACHE_LINE, Layout, TILE_ROWS, Tiles};
 use hotset_plan::{Sharded, layout_of};
 use hotset_topology::os::Region;
@@ -157,7 +157,10 @@ impl Shard {
         };
         let mut places: Vec<Place> = items.iter().enumerate().map(place).collect();
 
-        let (mut arena, mut packer) = (Region::dense(end)?, Packer::default());
+        let (mut arena, mut packer) =
+            (Region::dense(end)?, Packer::new(model.kernels, Reader::default(), 0));
+        let mut reader = Reader::default();
+        let mut values_of = |tensor: &Tensor| tensor.fetch(&mut reader).map(|own| own.to_values());
         for (item, place) in items.iter().zip(&mut places) {
             let bias = match item {
                 Item::Matrix(matrix) => {
@@ -182,7 +185,7 @@ impl Shard {
                 }
                 Item::Vector(vector) => {
                     let out: &mut [f32] = cast_slice_mut(&mut arena[place.values.clone()]);
-                    let values = packer.values(checkpoint.tensor(vector))?;
+                    let values = values_of(checkpoint.tensor(vector))?;
                     // A convolution wants each tap's channels side by side.
                     let by_tap = |at: usize| at % vector.rows * vector.cols + at / vector.rows;
                     let is_taps = vector.role == Role::ConvolutionTaps;
@@ -191,7 +194,7 @@ impl Shard {
                     checkpoint.bias(vector).cloned()
                 }
             };
-            let values = bias.map(|bias| packer.values(&bias)).transpose()?.unwrap_or_default();
+            let values = bias.map(|bias| values_of(&bias)).transpose()?.unwrap_or_default();
             cast_slice_mut(&mut arena[place.bias.clone()])[..values.len()].copy_from_slice(&values);
         }
         Ok(Self { arena, places, lookahead: model.lookahead() })

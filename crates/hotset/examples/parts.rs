@@ -4,7 +4,7 @@
 //! `cargo run --release --example parts`
 
 use hotset_format::{DType, ModelSpec};
-use hotset_kernels::{Kernels, Output, Row, TILE_ROWS, Tiles};
+use hotset_kernels::{Kernels, Output, Rows, TILE_ROWS, Tiles};
 use hotset_plan::{Options, Plan, layout_of};
 use hotset_topology::Machine;
 
@@ -30,13 +30,13 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let (rows, cols, layout) =
         (matrix.rows(0..1).len(), matrix.weight.cols, layout_of(matrix.dtype));
     let mut tiles = vec![0; layout.matrix_bytes(rows, cols)];
-    for row in 0..rows {
-        let (values, tile) = (vec![row as f32; cols], row / TILE_ROWS * layout.tile_bytes(cols));
-        let tile = &mut tiles[tile..][..layout.tile_bytes(cols)];
-        layout.pack_row(cols, Row::Floats(bytemuck::cast_slice(&values)), tile, row % TILE_ROWS);
+    let (kernels, stride) = (Kernels::best(), rows.next_multiple_of(TILE_ROWS));
+    let values: Vec<Vec<f32>> = (0..rows).map(|row| vec![row as f32; cols]).collect();
+    let bytes: Vec<&[u8]> = values.iter().map(|row| bytemuck::cast_slice(row)).collect();
+    for (rows, tile) in bytes.chunks(TILE_ROWS).zip(tiles.chunks_mut(layout.tile_bytes(cols))) {
+        kernels.pack(layout, cols, Rows::Floats(rows), tile);
     }
 
-    let (kernels, stride) = (Kernels::best(), rows.next_multiple_of(TILE_ROWS));
     let (mut input, mut products) = (vec![0; kernels.encoded_len(layout, cols)], vec![0.0; stride]);
     kernels.encode(layout, &vec![1.0; cols], &mut input);
     kernels.matmul(Tiles::new(layout, cols, &tiles), &input, Output::new(&mut products, stride));

@@ -122,11 +122,14 @@ impl Options {
         Model::load(&locate(model.into(), Need::Everything, self)?, &self.clone().machine(None))
     }
 
-    /// Plans `model` without loading its weights.
+    /// Plans `model` without loading its weights. A `config.json` will do.
     pub fn info(&self, model: impl Into<Location>) -> Result<Info> {
         let source = locate(model.into(), Need::Everything, self)?;
         let ram = self.memory();
-        Info::new(&source.checkpoint()?, self, ram)
+        match source.outline()? {
+            Some((spec, dtype)) => Info::of_spec(&spec, &|_| dtype, self, ram),
+            None => Info::new(&source.checkpoint()?, self, ram),
+        }
     }
 
     /// Loads only the tokenizer of `model`.

@@ -77,21 +77,6 @@ impl<const FORM: usize> BlockProduct<FORM> {
     }
 }
 
-/// Repeats `$body` with `$index` as each constant below `$count`, which is at most 8.
-///
-/// Left to itself the compiler keeps the larger loops rolled, and the fields then cost divisions.
-macro_rules! unrolled {
-    ($index:ident < $count:expr, $body:block) => {
-        unrolled!($index, $count, $body, 0 1 2 3 4 5 6 7)
-    };
-    ($index:ident, $count:expr, $body:block, $($value:literal)*) => {$(
-        if const { $value < $count } {
-            let $index: usize = $value;
-            $body
-        }
-    )*};
-}
-
 impl<const FORM: usize> Product for BlockProduct<FORM> {
     #[inline(always)]
     unsafe fn accumulate<S: Simd, const T: usize, const N: usize>(

@@ -145,6 +145,12 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             let words = _mm256_packus_epi32(v[0], v[1]);
             *out = bytemuck::cast(_mm256_permute4x64_epi64::<0b11_01_10_00>(words))
         }
+        fn interleave(a: I, b: I) -> [I; 2] {
+            halves!(|h| {
+                let (low, high) = (_mm256_unpacklo_epi32(a[h], b[h]), _mm256_unpackhi_epi32(a[h], b[h]));
+                [_mm256_permute2x128_si256::<0x20>(low, high), _mm256_permute2x128_si256::<0x31>(low, high)]
+            })
+        }
         fn add_int(a: I, b: I) -> I { halves!(|h| _mm256_add_epi32(a[h], b[h])) }
         fn max_int(a: I, b: I) -> I { halves!(|h| _mm256_max_epi32(a[h], b[h])) }
         fn largest_int(v: I) -> i32 {

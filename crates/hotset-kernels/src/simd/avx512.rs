@@ -93,6 +93,11 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         fn narrow_u16(v: __m512i, out: &mut [u8; 32]) {
             *out = bytemuck::cast(_mm512_cvtepi32_epi16(v))
         }
+        fn interleave(a: __m512i, b: __m512i) -> [__m512i; 2] {
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            [_mm512_permutex2var_epi32(a, low, b), _mm512_permutex2var_epi32(a, high, b)]
+        }
         fn add_int(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
         fn max_int(a: __m512i, b: __m512i) -> __m512i { _mm512_max_epi32(a, b) }
         fn largest_int(v: __m512i) -> i32 { _mm512_reduce_max_epi32(v) }

@@ -92,6 +92,8 @@ pub(crate) trait Simd: Copy {
     fn narrow_i8(self, v: Self::I, out: &mut [u8; 16]);
     /// Stores lanes that lie within `u16`.
     fn narrow_u16(self, v: Self::I, out: &mut [u8; 32]);
+    /// The lanes of `a` and `b` in turn: their first halves, and then their second.
+    fn interleave(self, a: Self::I, b: Self::I) -> [Self::I; 2];
     fn add_int(self, a: Self::I, b: Self::I) -> Self::I;
     fn max_int(self, a: Self::I, b: Self::I) -> Self::I;
     fn largest_int(self, v: Self::I) -> i32;
@@ -133,6 +135,26 @@ pub(crate) trait Simd: Copy {
     fn split_bf16(self, pairs: Self::I) -> [Self::F; 2] {
         let high = self.and(pairs, self.splat_int(!0xffff));
         [self.with_bits(self.shl(pairs, 16)), self.with_bits(high)]
+    }
+
+    #[inline(always)]
+    fn store_int(self, v: Self::I, out: &mut [u8; 64]) {
+        let mut lanes = [0.0; LANES];
+        self.store(self.with_bits(v), &mut lanes);
+        *out = bytemuck::cast(lanes);
+    }
+
+    /// Swaps vectors with lanes. Each round moves one bit of an index from the one to the other.
+    #[inline(always)]
+    fn transpose(self, mut rows: [Self::I; LANES]) -> [Self::I; LANES] {
+        for _ in 0..LANES.ilog2() {
+            let before = rows;
+            for at in 0..LANES / 2 {
+                [rows[2 * at], rows[2 * at + 1]] =
+                    self.interleave(before[at], before[at + LANES / 2]);
+            }
+        }
+        rows
     }
 
     #[inline(always)]

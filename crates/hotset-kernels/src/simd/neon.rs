@@ -188,6 +188,10 @@ impl<const DOT: bool> Simd for Neon<DOT> {
             *out = cast(vuzp1q_u8(cast(low), cast(high)))
         }
         fn narrow_u16(v: I, out: &mut [u8; 32]) { *out = cast(low_halves!(v)) }
+        fn interleave(a: I, b: I) -> [I; 2] {
+            let [p, q, r, s] = quarters!(|q| [vzip1q_s32(a[q], b[q]), vzip2q_s32(a[q], b[q])]);
+            [[p[0], p[1], q[0], q[1]], [r[0], r[1], s[0], s[1]]]
+        }
         fn add_int(a: I, b: I) -> I { quarters!(|q| vaddq_s32(a[q], b[q])) }
         fn max_int(a: I, b: I) -> I { quarters!(|q| vmaxq_s32(a[q], b[q])) }
         fn largest_int(v: I) -> i32 { vmaxvq_s32(fold!(vmaxq_s32, v)) }

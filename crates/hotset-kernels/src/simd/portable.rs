@@ -104,6 +104,10 @@ impl Simd for Portable {
         *out = cast(v.map(|lane| lane as u16));
     }
 
+    fn interleave(self, a: I, b: I) -> [I; 2] {
+        [0, LANES / 2].map(|first| std::array::from_fn(|i| [&a, &b][i % 2][first + i / 2]))
+    }
+
     fn largest_int(self, v: I) -> i32 {
         v.into_iter().fold(i32::MIN, i32::max)
     }

@@ -1,9 +1,10 @@
 //! The screen's free choices. Any would be correct; good ones make its bound tight.
 
+use hotset_format::Reader;
 use hotset_kernels::Kernels;
 use hotset_plan as plan;
 
-use crate::{Result, model::Model, packer::Packer};
+use crate::{Result, model::Model};
 
 pub(crate) struct Basis {
     /// The mean row.
@@ -20,9 +21,9 @@ impl Basis {
         const SAMPLED_ROWS: usize = 128;
         let (kernels, head) = (model.kernels, model.checkpoint.tensor(&model.plan.head.weight));
         let sampled = (0..SAMPLED_ROWS).map(|index| index * head.rows() / SAMPLED_ROWS);
-        let mut packer = Packer::default();
-        let rows = sampled.map(|row| packer.values(&head.slice(row..row + 1)));
-        let mut rows = rows.collect::<Result<Vec<_>, _>>()?;
+        let mut reader = Reader::default();
+        let rows = sampled.map(|row| Ok(head.slice(row..row + 1).fetch(&mut reader)?.to_values()));
+        let mut rows = rows.collect::<Result<Vec<_>>>()?;
         let mut mean = vec![0.0; head.cols()];
         rows.iter().for_each(|row| kernels.add_scaled(&mut mean, 1.0 / SAMPLED_ROWS as f32, row));
         rows.iter_mut().for_each(|row| kernels.add_scaled(row, -1.0, &mean));

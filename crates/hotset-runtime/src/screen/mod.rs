@@ -21,7 +21,7 @@ pub(crate) use basis::Basis;
 use basis::{length, underflow};
 use bytemuck::cast_slice;
 use hotset_format::{Reader, Unpacked};
-use hotset_kernels::{BLOCK, Codes, Kernels, Layout, Row, TILE_ROWS, Tiles};
+use hotset_kernels::{BLOCK, Codes, Kernels, Layout, Rows, TILE_ROWS, Tiles};
 use hotset_plan as plan;
 use hotset_topology::os::Region;
 
@@ -187,10 +187,12 @@ impl ScreenShard {
         let (count, blocks) = (shape.directions, cols.div_ceil(BLOCK));
         let (copy_tile, side_tile) =
             (plan::Screen::LAYOUT.tile_bytes(cols), Layout::F32.tile_bytes(count + 1));
-        let (mut values, mut side, mut scratch) =
-            (vec![0.0; cols], vec![0.0; count + 1], Unpacked::default());
-        let (mut codes, mut scales, mut longest) =
-            (vec![0; blocks * BLOCK], vec![0; blocks], Longest::default());
+        let (mut values, mut scratch, mut longest) =
+            (vec![0.0; cols], Unpacked::default(), Longest::default());
+        // The codes, scales and side columns of a tile's rows.
+        let mut lanes: [_; TILE_ROWS] = std::array::from_fn(|_| {
+            (vec![0; blocks * BLOCK], vec![0; blocks], vec![0.0; count + 1])
+        });
         let (mean_length, underflow) = (length(kernels, &basis.mean), underflow(cols));
         let mut reader = Reader::default();
         let outputs =
@@ -200,11 +202,11 @@ impl ScreenShard {
             let converted = stored.fetch(&mut reader)?.to_dtype(head.dtype);
             let (copy, sides) = out.split_at_mut(tokens.len().div_ceil(TILE_ROWS) * copy_tile);
             for (row, exact) in exact.chunks_exact_mut(row_bytes).enumerate() {
+                let (codes, scales, side) = &mut lanes[row % TILE_ROWS];
                 exact.copy_from_slice(converted.row(row));
                 head.dtype.decode(exact, &mut values, &mut scratch);
-                let centred = basis.split_row(kernels, &mut values, &mut side);
-                let error =
-                    kernels.round_to_four_bits(&values, &mut codes, &mut scales).sqrt() + underflow;
+                let centred = basis.split_row(kernels, &mut values, side);
+                let error = kernels.round_to_four_bits(&values, codes, scales).sqrt() + underflow;
                 let size = length(kernels, &values) + error + underflow;
                 side[count] = error + USUAL_LOSS * size;
                 longest = longest.max(Longest {
@@ -212,21 +214,19 @@ impl ScreenShard {
                     any: size.max(centred + mean_length + 2.0 * underflow),
                 });
 
-                let (tile, lane) = (row / TILE_ROWS, row % TILE_ROWS);
-                let rounded =
-                    Row::Codes(Codes { codes: &codes, scales: &scales, ..Codes::default() });
-                plan::Screen::LAYOUT.pack_row(
-                    cols,
-                    rounded,
-                    &mut copy[tile * copy_tile..][..copy_tile],
-                    lane,
-                );
-                Layout::F32.pack_row(
-                    count + 1,
-                    Row::Floats(cast_slice(&side)),
-                    &mut sides[tile * side_tile..][..side_tile],
-                    lane,
-                );
+                let (tile, filled) = (row / TILE_ROWS, row % TILE_ROWS + 1);
+                if filled == TILE_ROWS || row + 1 == tokens.len() {
+                    let rounded = lanes.each_ref().map(|(codes, scales, _)| Codes {
+                        codes,
+                        scales,
+                        ..Codes::default()
+                    });
+                    let out = &mut copy[tile * copy_tile..][..copy_tile];
+                    kernels.pack(plan::Screen::LAYOUT, cols, Rows::Codes(&rounded[..filled]), out);
+                    let columns = lanes.each_ref().map(|lane| cast_slice(&lane.2));
+                    let out = &mut sides[tile * side_tile..][..side_tile];
+                    kernels.pack(Layout::F32, count + 1, Rows::Floats(&columns[..filled]), out);
+                }
             }
         }
         Ok(Self { arena, exact, longest })

@@ -17,6 +17,7 @@ use std::{
 
 pub(crate) use catalog::Catalog;
 use hotset_format::Reader;
+use hotset_kernels::Kernels;
 use hotset_plan::{Disk, Split};
 use hotset_topology::os::{self, Region};
 pub(crate) use slots::Slots;
@@ -74,7 +75,7 @@ impl Streamer {
         catalog: Catalog,
         disk: &Disk,
         most_room: u64,
-        cpus: Option<Vec<usize>>,
+        (cpus, kernels): (Option<Vec<usize>>, Kernels),
     ) -> io::Result<Self> {
         let (stream, most) = (&disk.stream, disk.stream.split(most_room));
         let area = |bytes: u64| Region::dense(bytes as usize).map(SharedRegion::new);
@@ -96,7 +97,7 @@ impl Streamer {
             streamer.loaders.push(thread::Builder::new().name("hotset-disk".into()).spawn(
                 move || {
                     cpus.map(|cpus| os::confine_to(&cpus));
-                    shared.load_until_closed();
+                    shared.load_until_closed(kernels);
                 },
             )?);
         }
@@ -178,8 +179,9 @@ impl Shared {
         self.queued.notify_all();
     }
 
-    fn load_until_closed(&self) {
-        let (mut packer, mut desk) = (Packer::new(Reader::uncached()), lock(&self.desk));
+    fn load_until_closed(&self, kernels: Kernels) {
+        let (mut packer, mut desk) =
+            (Packer::new(kernels, Reader::uncached(), 0), lock(&self.desk));
         while !desk.closed {
             let next = if desk.paused { None } else { desk.state.start_band(&self.catalog) };
             let Some((unit, place, band)) = next else {
@@ -192,7 +194,7 @@ impl Shared {
                 // SAFETY: a unit's place is its own, its bands do not overlap, and no one is given
                 // its bytes until all of them have finished.
                 let tiles = unsafe { self.areas[place.area as usize].write(range) };
-                let outcome = packer.repack(&band.rows, band.dtype, tiles);
+                let outcome = packer.pack_band(&band.rows, band.dtype, tiles, |_| ());
                 desk = lock(&self.desk);
                 desk.state.reads.bytes += band.rows.stored_bytes() as u64;
                 desk.failure = desk.failure.take().or(outcome.err());

@@ -131,7 +131,7 @@ impl<'a> Worker<'a, '_> {
             s.rows.iter().zip(s.arrays[Array::Residual].chunks_exact_mut(s.strides.residual))
         {
             let lines = [&mut out[..width], &mut s.lines[0][..width]];
-            self.model.embed(row, lines, (&mut s.stored_row, &mut s.packer.unpacked));
+            self.model.embed(row, lines, (&mut s.stored_row, &mut s.packer.unpacked[0]));
         }
     }
 

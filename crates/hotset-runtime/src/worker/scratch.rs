@@ -126,7 +126,7 @@ impl Scratch {
             routes: Vec::with_capacity(MAX_ROWS * active),
             chosen: Vec::with_capacity(MAX_BEST + Ranking::SLACK),
             stored_row: Vec::with_capacity(DType::F32.row_bytes(widest)),
-            packer: Packer::with_capacity(widest),
+            packer: Packer::new(model.kernels, Default::default(), spec.width),
             bounds: Buffer::new(SCREEN_BATCH * vocab)?,
             seeds: std::array::from_fn(|_| Ranking::new()),
             tiles: Buffer::new(model.head_layout().matrix_bytes(HEAD_PANEL, spec.width))?,

@@ -158,9 +158,12 @@ impl Worker<'_, '_> {
         let tile = &mut s.tiles[..format.1.tile_bytes(cols)];
         s.chosen.iter().take(TILE_ROWS).for_each(|&token| prefetch(screen.exact_row(token)));
         for tokens in s.chosen.chunks(TILE_ROWS) {
-            for (lane, &token) in tokens.iter().enumerate() {
-                s.packer.pack_row(format, cols, screen.exact_row(token), tile, lane);
-            }
+            s.packer.pack_tile(
+                format,
+                cols,
+                tokens.iter().map(|&token| screen.exact_row(token)),
+                tile,
+            );
             let mut products = [0.0; 2 * TILE_ROWS];
             let tile = Tiles::new(format.1, cols, tile).with_lookahead(0);
             kernels.matmul(tile, inputs, Output::new(&mut products, TILE_ROWS));
