@@ -40,7 +40,7 @@ const DEPENDENCIES: [(&str, &[&str]); 14] = [
     ("hotset-python", &["hotset"]),
     ("hotset-cli", &["hotset", "hotset-server"]),
     ("hotset-benches", &["hotset-kernels"]),
-    ("xtask", &["hotset-format"]),
+    ("xtask", &["hotset-format", "hotset-topology"]),
 ];
 
 /// The files that may hold unsafe code. Clippy demands a reason for each block.
@@ -60,9 +60,12 @@ const UNSAFE: &[&str] = &[
     "hotset-runtime/src/pool/crew.rs",
     "hotset-runtime/src/pool/mod.rs",
     "hotset-runtime/src/pool/seat.rs",
+    "hotset-runtime/src/stream/mod.rs",
     "hotset-runtime/src/worker/attention.rs",
     "hotset-runtime/src/worker/convolution.rs",
+    "hotset-runtime/src/worker/supply.rs",
     "hotset-runtime/tests/allocations.rs",
+    "hotset-topology/src/os/mod.rs",
     "hotset-runtime/tests/loom.rs",
 ];
 

@@ -60,14 +60,17 @@ fn padded<'a, T>(rows: &'a [T], bytes: impl Fn(&'a T) -> &'a [u8]) -> [&'a [u8];
 #[inline(always)]
 fn words_at<S: Simd>(s: S, rows: &[&[u8]; TILE_ROWS], at: usize) -> [S::I; TILE_ROWS] {
     let mut lines = [s.splat_int(0); TILE_ROWS];
-    for (line, row) in lines.iter_mut().zip(rows) {
-        let rest = row.get(at..).unwrap_or_default();
-        if let Some(whole) = rest.first_chunk() {
-            *line = s.load_int(whole);
-        } else if !rest.is_empty() {
-            *line = s.load_int(&short_line(rest));
-        }
-    }
+    unrolled!(half < 2, {
+        unrolled!(lane < TILE_ROWS / 2, {
+            let lane = half * TILE_ROWS / 2 + lane;
+            let rest = rows[lane].get(at..).unwrap_or_default();
+            if let Some(whole) = rest.first_chunk() {
+                lines[lane] = s.load_int(whole);
+            } else if !rest.is_empty() {
+                lines[lane] = s.load_int(&short_line(rest));
+            }
+        });
+    });
     s.transpose(lines)
 }
 
@@ -82,15 +85,21 @@ fn short_line(bytes: &[u8]) -> [u8; CACHE_LINE] {
 #[inline(always)]
 fn pack_floats<S: Simd>(s: S, apart: bool, rows: &[&[u8]; TILE_ROWS], tile: &mut [u8]) {
     for (index, lines) in tile.as_chunks_mut::<CACHE_LINE>().0.chunks_mut(TILE_ROWS).enumerate() {
-        for (line, words) in lines.iter_mut().zip(words_at(s, rows, index * CACHE_LINE)) {
-            if apart {
-                let halves = line.as_chunks_mut::<HALVES>().0;
-                s.narrow_u16(s.and(words, s.splat_int(0xffff)), &mut halves[0]);
-                s.narrow_u16(s.shr(words, 16), &mut halves[1]);
-            } else {
-                s.store_int(words, line);
-            }
-        }
+        let words = words_at(s, rows, index * CACHE_LINE);
+        unrolled!(half < 2, {
+            unrolled!(at < TILE_ROWS / 2, {
+                let at = half * TILE_ROWS / 2 + at;
+                match lines.get_mut(at) {
+                    Some(line) if apart => {
+                        let halves = line.as_chunks_mut::<HALVES>().0;
+                        s.narrow_u16(s.and(words[at], s.splat_int(0xffff)), &mut halves[0]);
+                        s.narrow_u16(s.shr(words[at], 16), &mut halves[1]);
+                    }
+                    Some(line) => s.store_int(words[at], line),
+                    None => {}
+                }
+            });
+        });
     }
 }
 
@@ -138,7 +147,7 @@ fn pack_codes<S: Simd, const FORM: usize>(
         let codes = &mut span[form.header_bytes(SPAN.min(blocks - index * SPAN))..];
         for (pair, out) in codes.chunks_mut(2 * form.code_bytes()).enumerate() {
             let quads = words_at(s, rows, (index * SPAN + 2 * pair) * BLOCK);
-            for (block, out) in [0, 1].into_iter().zip(out.chunks_exact_mut(form.code_bytes())) {
+            unrolled!(block < 2, {
                 let mut lines = [s.splat_int(0); 8];
                 unrolled!(quad < BLOCK / 4, {
                     unrolled!(index < FORMS[FORM].fields(), {
@@ -148,10 +157,12 @@ fn pack_codes<S: Simd, const FORM: usize>(
                         lines[field.line] = s.or(lines[field.line], bits);
                     });
                 });
-                for (out, line) in out.as_chunks_mut().0.iter_mut().zip(lines) {
-                    s.store_int(line, out);
+                if let Some(out) = out.chunks_exact_mut(form.code_bytes()).nth(block) {
+                    unrolled!(line < FORMS[FORM].bits, {
+                        s.store_int(lines[line], &mut out.as_chunks_mut().0[line]);
+                    });
                 }
-            }
+            });
         }
     }
 }

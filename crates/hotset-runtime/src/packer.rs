@@ -3,7 +3,7 @@
 use std::array::from_fn;
 
 use hotset_format::{DType, Reader, Result, Tensor, Unpacked};
-use hotset_kernels::{Codes, Kernels, Layout, Rows, TILE_ROWS};
+use hotset_kernels::{Codes, Kernels, Layout, Rows, TILE_ROWS, prefetch};
 use hotset_plan::layout_of;
 
 #[derive(Debug)]
@@ -60,6 +60,8 @@ impl Packer {
             (0..).step_by(TILE_ROWS).zip(tiles.chunks_mut(format.1.tile_bytes(cols)))
         {
             let rows = rows.slice(first..rows.rows().min(first + TILE_ROWS)).to_dtype(dtype);
+            // In order, since sixteen short streams at once defeat the hardware's prefetcher.
+            (0..rows.rows()).for_each(|row| prefetch(rows.row(row)));
             self.pack_tile(format, cols, (0..rows.rows()).map(|row| rows.row(row)), tile);
             self.unpacked[..rows.rows()].iter().for_each(&mut inspect);
         }

@@ -74,7 +74,7 @@ impl Info {
         let plan = Plan::new(spec, stored, &machine, &planning)?;
         Ok(Self {
             spec: spec.clone(),
-            parameters: weights.iter().map(|weight| weight.rows * weight.cols).sum(),
+            parameters: spec.lower().parameters(),
             placement: Placement::new(&plan, spec, stored, &machine, &planning),
             isa: options.kernels()?.isa(),
             is_imagined: options.machine.is_some(),

@@ -26,11 +26,13 @@ pub enum Work {
     Tasks,
     /// Starts of the process, up to its first token.
     Start,
+    /// Decoding real text under a memory cap of this many megabytes.
+    Capped(u64),
 }
 
 impl Work {
-    pub fn name(self) -> &'static str {
-        match self {
+    pub fn name(self) -> String {
+        let name = match self {
             Self::Decode => "decode",
             Self::Prompt => "prompt",
             Self::Batch => "batch of 16",
@@ -38,7 +40,9 @@ impl Work {
             Self::Score => "score",
             Self::Tasks => "speculation",
             Self::Start => "first token",
-        }
+            Self::Capped(megabytes) => return format!("capped at {megabytes} MB"),
+        };
+        name.into()
     }
 }
 
@@ -92,6 +96,9 @@ pub fn all() -> Vec<Case> {
         (Tasks, SMOL, "q8_0", false),
         (Start, "stories15M", "q8_0", false),
         (Start, SMOL, "q8_0", false),
+        (Capped(500), GRANITE, "q8_0", false),
+        (Capped(1000), GRANITE, "q8_0", false),
+        (Capped(363), SMOL_360, "bf16", false),
     ];
     cases
         .into_iter()

@@ -6,13 +6,16 @@ use std::{
     io::Read,
     path::{Path, PathBuf},
     process::{Command, Stdio},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use super::cases::Work;
+use super::{
+    capped::{self, Cap},
+    cases::Work,
+};
 use crate::shell::{Run, built, command, root};
 
 const SCORED_TEXT: &str = include_str!("../../../crates/hotset-cli/src/commands/check.txt");
@@ -32,6 +35,7 @@ pub struct Conditions {
 pub struct Sample {
     pub rate: f64,
     /// While decoding: bytes a token, and the share of a plain read's bandwidth that it reached.
+    /// Under a cap, both are of the disk.
     pub reading: Option<(f64, f64)>,
 }
 
@@ -77,6 +81,18 @@ impl Conditions {
                 let start = Instant::now();
                 self.hotset("score", model, "--lines").arg("-f").arg(file).read()?;
                 (DOCUMENTS * tokens) as f64 / start.elapsed().as_secs_f64()
+            }
+            Work::Capped(megabytes) => {
+                let arguments =
+                    format!("--json --runs 1 --prompt-tokens 0 -n {} -f", capped::TOKENS);
+                let (mut bench, cap) =
+                    (self.hotset("bench", model, &arguments), Cap::new(megabytes, model)?);
+                let result = json(cap.around(bench.arg(capped::varied_text()?)))?;
+                let limit =
+                    hotset_topology::probe::file_bandwidth(model, Duration::from_millis(500))?;
+                let share = number(&result["disk"]["gb_s"])? * 1e9 / limit;
+                let reading = Some((number(&result["disk"]["bytes_per_token"])?, share));
+                return Ok(Sample { rate: number(&result["decode_tok_s"])?, reading });
             }
             Work::Tasks => self.tasks(model)?,
             Work::Start => starts_per_second(
@@ -142,6 +158,9 @@ impl Peer {
     pub fn flag_sets(&self, work: Work) -> &'static [&'static str] {
         match (self.repacks, work) {
             (false, Work::Start) => &["-no-cnv", "-no-cnv --no-repack"],
+            // Repacking would copy the weights out of the mapping, and so past the cap.
+            (false, Work::Capped(_)) => &["-fa on --no-repack"],
+            (true, Work::Capped(_)) => &["-fa on"],
             (false, _) => &["-fa on", "-fa off"],
             (true, Work::Start) => &[""],
             (true, Work::Batch | Work::Score) => {
@@ -198,6 +217,13 @@ impl Peer {
                 .arg(file)
                 .read()?;
                 Ok((DOCUMENTS * tokens) as f64 / start.elapsed().as_secs_f64())
+            }
+            Work::Capped(megabytes) => {
+                let arguments =
+                    format!("-c {} -b 1 -ub 1 --chunks 2 --no-warmup -f", capped::TOKENS);
+                let (mut tool, cap) =
+                    (tool("llama-perplexity", &arguments), Cap::new(megabytes, model)?);
+                capped::second_chunk(cap.around(tool.arg(capped::varied_text()?)))
             }
             Work::Start => {
                 let name = if self.repacks { "llama-cli" } else { "llama-completion" };

@@ -1,6 +1,7 @@
 //! Hotset and its peers on the same files and cores. The machine's speed drifts, so they take
 //! turns, and each round gives one ratio.
 
+mod capped;
 mod cases;
 mod engines;
 mod report;

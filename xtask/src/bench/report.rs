@@ -23,7 +23,7 @@ pub struct Series {
 
 #[derive(Serialize)]
 pub struct Row {
-    work: &'static str,
+    work: String,
     model: String,
     file_bytes: u64,
     /// Hotset first.
@@ -79,7 +79,7 @@ impl Row {
                 _ if self.work == Work::Start.name() => {
                     format!("{:.0} ms ±{spread:.0}%", 1e3 / middle)
                 }
-                _ => format!("{middle:.0} ±{spread:.0}%"),
+                _ => format!("{middle:.*} ±{spread:.0}%", usize::from(middle < 50.0)),
             }
         };
         let rates = self.engines.iter().map(rate).collect::<Vec<_>>().join(" | ");

@@ -170,10 +170,18 @@ fn join<const LEN: usize>(mut low: [u8; LEN], low_bits: u32, high: [u8; LEN]) ->
 /// Thirty-two fifth bits, then the nibbles.
 #[inline(always)]
 fn five_bits(bytes: &[u8]) -> [u8; 32] {
-    // Copies the byte eight times, keeps one bit of each copy, and carries that to the top.
-    let bits_to_bytes = |byte: u8| {
-        let kept = (u64::from(byte) * 0x0101_0101_0101_0101) & 0x8040_2010_0804_0201;
-        ((kept + 0x7f7f_7f7f_7f7f_7f7f) >> 7 & 0x0101_0101_0101_0101).to_le_bytes()
+    /// Each bit of the index as the fifth bit of a byte.
+    static FIFTHS: [u64; 256] = {
+        let (mut table, mut at) = ([0; 256], 0);
+        while at < 256 * 8 {
+            table[at / 8] |= ((at / 8) as u64 >> (at % 8) & 1) << (at % 8 * 8 + 4);
+            at += 1;
+        }
+        table
     };
-    join(nibbles(&bytes[4..]), 4, bytemuck::cast(from_fn::<_, 4, _>(|i| bits_to_bytes(bytes[i]))))
+    let eight = |at: usize| {
+        let nibbles = u64::from_le_bytes(bytes[4..].as_chunks().0[at % 2]) >> (at / 2 * 4);
+        (nibbles & 0x0f0f_0f0f_0f0f_0f0f | FIFTHS[usize::from(bytes[at])]).to_le_bytes()
+    };
+    bytemuck::cast([eight(0), eight(1), eight(2), eight(3)])
 }

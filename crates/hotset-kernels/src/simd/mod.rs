@@ -147,13 +147,13 @@ pub(crate) trait Simd: Copy {
     /// Swaps vectors with lanes. Each round moves one bit of an index from the one to the other.
     #[inline(always)]
     fn transpose(self, mut rows: [Self::I; LANES]) -> [Self::I; LANES] {
-        for _ in 0..LANES.ilog2() {
+        unrolled!(_round < LANES.ilog2(), {
             let before = rows;
-            for at in 0..LANES / 2 {
+            unrolled!(at < LANES / 2, {
                 [rows[2 * at], rows[2 * at + 1]] =
                     self.interleave(before[at], before[at + LANES / 2]);
-            }
-        }
+            });
+        });
         rows
     }
 
