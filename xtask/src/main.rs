@@ -111,6 +111,7 @@ fn serving(script: &str, arguments: &[String]) -> Result<()> {
 fn test() -> Result<()> {
     setup::build_tools()?;
     setup::lint_tools()?;
+    setup::install(&[setup::MESA])?;
     let python = setup::python_tools()?;
     let module = |line: &str| {
         let mut module = in_workspace(&python);

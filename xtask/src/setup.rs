@@ -40,6 +40,12 @@ const PYTHON: Need = Need {
     probe: &["python3", "-c", "import ensurepip, venv"],
     packages: ["python3 python3-venv", "python3", "python", "python"],
 };
+/// Its software adapter runs the real shaders where there is no GPU.
+pub const MESA: Need = Need {
+    what: "Mesa's Vulkan drivers",
+    probe: &["sh", "-c", "[ $(uname) != Linux ] || ls /usr/share/vulkan/icd.d/lvp_icd*"],
+    packages: ["mesa-vulkan-drivers libvulkan1", "mesa-vulkan-drivers", "vulkan-swrast", ""],
+};
 pub const CMAKE: Need = Need {
     what: "CMake",
     probe: &["cmake", "--version"],

@@ -11,12 +11,16 @@ use crate::{
 };
 
 /// Each crate, and the crates of this workspace that it may depend on.
-const DEPENDENCIES: [(&str, &[&str]); 14] = [
+const DEPENDENCIES: [(&str, &[&str]); 15] = [
     ("hotset-topology", &[]),
     ("hotset-format", &["hotset-topology"]),
     ("hotset-kernels", &[]),
     ("hotset-plan", &["hotset-format", "hotset-kernels", "hotset-topology"]),
-    ("hotset-runtime", &["hotset-format", "hotset-kernels", "hotset-plan", "hotset-topology"]),
+    ("hotset-gpu", &["hotset-format", "hotset-kernels"]),
+    (
+        "hotset-runtime",
+        &["hotset-format", "hotset-gpu", "hotset-kernels", "hotset-plan", "hotset-topology"],
+    ),
     ("hotset-tokenizer", &["hotset-format"]),
     (
         "hotset-calibrate",
@@ -29,6 +33,7 @@ const DEPENDENCIES: [(&str, &[&str]); 14] = [
             "hotset-calibrate",
             "hotset-train",
             "hotset-format",
+            "hotset-gpu",
             "hotset-kernels",
             "hotset-plan",
             "hotset-runtime",
@@ -39,14 +44,16 @@ const DEPENDENCIES: [(&str, &[&str]); 14] = [
     ("hotset-server", &["hotset"]),
     ("hotset-python", &["hotset"]),
     ("hotset-cli", &["hotset", "hotset-server"]),
-    ("hotset-benches", &["hotset-kernels"]),
+    ("hotset-benches", &["hotset", "hotset-format", "hotset-kernels"]),
     ("xtask", &["hotset-format", "hotset-topology"]),
 ];
 
 /// The files that may hold unsafe code. Clippy demands a reason for each block.
 const UNSAFE: &[&str] = &[
-    "hotset-cli/src/commands/train.rs",
+    "hotset-cli/src/main.rs",
     "hotset-format/src/storage.rs",
+    "hotset-gpu/src/device.rs",
+    "hotset-gpu/src/pipelines.rs",
     "hotset-kernels/src/attention.rs",
     "hotset-kernels/src/matmul/blocks.rs",
     "hotset-kernels/src/matmul/floats.rs",
@@ -57,6 +64,7 @@ const UNSAFE: &[&str] = &[
     "hotset-kernels/src/simd/neon.rs",
     "hotset-runtime/src/cache.rs",
     "hotset-runtime/src/cell.rs",
+    "hotset-runtime/src/gpu/pass.rs",
     "hotset-runtime/src/pool/crew.rs",
     "hotset-runtime/src/pool/mod.rs",
     "hotset-runtime/src/pool/seat.rs",

@@ -9,7 +9,7 @@ use std::{
 use anyhow::Result;
 use bytesize::ByteSize;
 use clap::builder::FalseyValueParser;
-use hotset::{CpuList, DType, Download, Isa, Location, Model, Options};
+use hotset::{CpuList, DType, Device, Download, Isa, Location, Model, Options};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::output::note;
@@ -62,6 +62,15 @@ pub struct ModelArgs {
     /// Bound the whole process, like 4GiB; what does not fit is read from disk [default: the memory available]
     #[arg(long, value_name = "SIZE", help_heading = "Placement")]
     ram: Option<ByteSize>,
+    /// cpu or gpu
+    #[arg(long, default_value = "cpu", help_heading = "Placement")]
+    device: Device,
+    /// Bound the GPU's memory; what does not fit waits in RAM or on disk [default: most of it]
+    #[arg(long, value_name = "SIZE", help_heading = "Placement")]
+    vram: Option<ByteSize>,
+    /// Leave no step to the CPU, so that logits do not depend on --vram
+    #[arg(long, help_heading = "Placement")]
+    gpu_only: bool,
     /// portable, avx2, avx-vnni, avx512, avx512-bf16, neon or neon-dot [default: the best that the CPU has]
     #[arg(long, value_name = "NAME", help_heading = "Placement")]
     isa: Option<Isa>,
@@ -76,6 +85,9 @@ pub struct ModelArgs {
 impl ModelArgs {
     pub fn options(&self) -> Options {
         self.placed()
+            .device(self.device)
+            .vram(self.vram.map(|size| size.0))
+            .gpu_only(self.gpu_only)
             .context(self.ctx.map(usize::from))
             .dtype(self.dtype)
             .head_dtype(self.head_dtype)

@@ -54,6 +54,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let Cli { command, json } = Cli::parse();
+    quieten_libraries(&command);
     let result = match command {
         Command::Generate(args) => generate::run(args, json),
         Command::Chat(args) => chat::run(args, json),
@@ -77,4 +78,20 @@ fn main() -> ExitCode {
     }
     output::note!("error: {error:#}");
     ExitCode::FAILURE
+}
+
+/// Some take their settings only from the environment.
+#[allow(unsafe_code)]
+fn quieten_libraries(command: &Command) {
+    let is_headless = std::env::var_os("XDG_RUNTIME_DIR").is_none();
+    let settings = [
+        // The trainer has a thread on each core, and only this stops candle from adding its own.
+        ("RAYON_NUM_THREADS", matches!(command, Command::Train(_))),
+        // Mesa would look for a display to sort its adapters by, and print an error.
+        ("NODEVICE_SELECT", is_headless),
+    ];
+    for (name, _) in settings.into_iter().filter(|setting| setting.1) {
+        // SAFETY: the program has started no other thread yet.
+        unsafe { std::env::set_var(name, "1") };
+    }
 }

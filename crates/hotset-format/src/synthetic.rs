@@ -7,13 +7,24 @@ use rand_distr::StandardNormal;
 use rand_pcg::Pcg64Mcg;
 
 use crate::{
-    Checkpoint, NormKind, Result, Role, Tensor, TextSpec, TokenKind, TokenizerData, Vocabulary,
-    VocabularyKind, Weight, config::Config, family::Family,
+    Checkpoint, DType, NormKind, Result, Role, Tensor, TextSpec, TokenKind, TokenizerData,
+    Vocabulary, VocabularyKind, Weight, config::Config, family::Family,
 };
 
 impl Checkpoint {
     /// Random f32 weights for the `config.json` in `config`.
     pub fn synthetic(config: &str, seed: u64) -> Result<Self> {
+        Self::random(config, seed, None)
+    }
+
+    /// The same for a model too large for memory: each matrix repeats a few rows, which are already
+    /// in `dtype`.
+    pub fn synthetic_repeating(config: &str, seed: u64, dtype: DType) -> Result<Self> {
+        Self::random(config, seed, Some(dtype))
+    }
+
+    fn random(config: &str, seed: u64, repeating: Option<DType>) -> Result<Self> {
+        const DISTINCT_ROWS: usize = 61;
         let config = Config::from_json(config)?;
         let family = Family::of(&config)?;
         let spec = family.spec(&config)?;
@@ -31,7 +42,13 @@ impl Checkpoint {
                 true => (1.0, 0.1),
                 false => (0.0, (weight.cols as f32).powf(-0.5)),
             };
-            tensors.insert(weight, normal(weight.rows * weight.cols, weight.cols, mean, deviation));
+            let repeating =
+                repeating.filter(|_| weight.rows > DISTINCT_ROWS && !weight.is_vector());
+            let rows = repeating.map_or(weight.rows, |_| DISTINCT_ROWS);
+            let tensor = normal(rows * weight.cols, weight.cols, mean, deviation);
+            let repeated =
+                |dtype| tensor.to_dtype(dtype).select((0..weight.rows).map(|row| row % rows));
+            tensors.insert(weight, repeating.map(repeated).unwrap_or(tensor));
             let is_table = matches!(weight.role, Role::Embedding | Role::Positions | Role::Head);
             if spec.norm == NormKind::Layer && !is_table {
                 let outputs = if weight.is_norm() { weight.cols } else { weight.rows };

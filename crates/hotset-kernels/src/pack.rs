@@ -62,7 +62,7 @@ fn words_at<S: Simd>(s: S, rows: &[&[u8]; TILE_ROWS], at: usize) -> [S::I; TILE_
     let mut lines = [s.splat_int(0); TILE_ROWS];
     unrolled!(half < 2, {
         unrolled!(lane < TILE_ROWS / 2, {
-            let lane = half * TILE_ROWS / 2 + lane;
+            let lane = half % 2 * TILE_ROWS / 2 + lane;
             let rest = rows[lane].get(at..).unwrap_or_default();
             if let Some(whole) = rest.first_chunk() {
                 lines[lane] = s.load_int(whole);
@@ -88,7 +88,7 @@ fn pack_floats<S: Simd>(s: S, apart: bool, rows: &[&[u8]; TILE_ROWS], tile: &mut
         let words = words_at(s, rows, index * CACHE_LINE);
         unrolled!(half < 2, {
             unrolled!(at < TILE_ROWS / 2, {
-                let at = half * TILE_ROWS / 2 + at;
+                let at = half % 2 * TILE_ROWS / 2 + at;
                 match lines.get_mut(at) {
                     Some(line) if apart => {
                         let halves = line.as_chunks_mut::<HALVES>().0;
@@ -152,7 +152,7 @@ fn pack_codes<S: Simd, const FORM: usize>(
                 unrolled!(quad < BLOCK / 4, {
                     unrolled!(index < FORMS[FORM].fields(), {
                         let field = form.field(index, quad);
-                        let bits = s.shr(quads[block * BLOCK / 4 + quad], field.place);
+                        let bits = s.shr(quads[block % 2 * BLOCK / 4 + quad], field.place);
                         let bits = s.shl(s.and(bits, s.splat_int(field.mask as i32)), field.shift);
                         lines[field.line] = s.or(lines[field.line], bits);
                     });

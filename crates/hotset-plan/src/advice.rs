@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use hotset_format::{DType, ModelSpec, Precision, Weight};
 use hotset_topology::Machine;
 
-use crate::{Options, Plan, plan::Request};
+use crate::{Options, Plan, TierBytes, plan::Request};
 
 /// A context shorter than this is of no use, so it is never suggested.
 const SHORTEST_CONTEXT: usize = 64;
@@ -16,6 +16,23 @@ const SHORTEST_CONTEXT: usize = 64;
 pub struct Placement(String);
 
 impl Placement {
+    /// Describes `plan`, if it is for a GPU.
+    pub fn of_gpu(plan: &Plan) -> Option<Self> {
+        let (vram, weights) = (plan.vram.as_ref()?, size(plan.total(|w| w.weight_bytes)));
+        let TierBytes { gpu, ram, disk, .. } = plan.weights();
+        let below = [("in RAM", ram), ("on disk", disk)].into_iter().filter(|tier| tier.1 > 0);
+        let mut line = format!(
+            "on the GPU: {} of {weights} of weights, within {} there",
+            size(gpu),
+            size(vram.bytes())
+        );
+        line.extend(below.map(|(tier, bytes)| format!("; {} {tier}", size(bytes))));
+        line.extend(
+            (vram.decodes_on_cpu && ram + disk > 0).then_some("; decoding uses the CPU for those"),
+        );
+        Some(Self(line))
+    }
+
     /// Describes `plan`, which was made from the other arguments.
     pub fn new(
         plan: &Plan,
@@ -25,6 +42,9 @@ impl Placement {
         options: &Options,
     ) -> Self {
         let (weights, budget) = (size(plan.total(|w| w.weight_bytes)), cache_budget(plan));
+        if let Some(on_gpu) = Self::of_gpu(plan) {
+            return on_gpu;
+        }
         if let (Some(_), Some(ram)) = (&plan.tiers.disk, plan.tiers.ram) {
             let (tiers, budget) = (plan.weights(), size(ram.budget));
             return Self(match tiers.disk {
@@ -83,8 +103,13 @@ fn remedy(request: Request<'_>) -> String {
     let smaller = smaller.map(|(dtype, head_dtype)| Precision { dtype, head_dtype });
     let mut least = u64::MAX;
     for precision in std::iter::once(request.options.precision).chain(smaller) {
-        let options =
-            Options { precision, require_cache: true, ram: None, ..request.options.clone() };
+        let options = Options {
+            precision,
+            require_cache: true,
+            ram: None,
+            gpu: None,
+            ..request.options.clone()
+        };
         let Ok(plan) = (Request { options: &options, ..request }).plan() else { continue };
         least = least.min(plan.total(|worker| worker.weight_bytes));
         let enough = |positions: &usize| *positions >= SHORTEST_CONTEXT.min(plan.context);

@@ -24,6 +24,7 @@ mod shard;
 mod speed;
 mod stream;
 mod tiers;
+mod vram;
 
 pub use advice::Placement;
 use hotset_format::Precision;
@@ -33,6 +34,7 @@ pub use shard::{HEAD_PANEL, Sharded, layout_of};
 pub use speed::{Forecast, Rates, TierBytes};
 pub use stream::{Split, Stream};
 pub use tiers::{Disk, ROW_CACHE, Ram, Tiers};
+pub use vram::{Card, Vram, is_feed_forward};
 
 /// Above any machine's core count.
 pub const MAX_THREADS: usize = 1024;
@@ -59,6 +61,8 @@ pub struct Options {
     pub full_head: bool,
     /// The memory that the process may take; by default, any amount.
     pub ram: Option<Ram>,
+    /// A GPU to compute on.
+    pub gpu: Option<Card>,
 }
 
 /// Why there is no plan.
@@ -100,4 +104,11 @@ pub enum Error {
         /// The context that this is for.
         context: usize,
     },
+    /// The same for a GPU.
+    #[error(
+        "{} of GPU memory is too little: with {context} positions this model needs at least {}MiB; raise --vram, or lower --ctx or --head-dtype",
+        advice::size(*budget), minimum >> 20
+    )]
+    #[allow(missing_docs)]
+    TooLittleVram { budget: u64, minimum: u64, context: usize },
 }

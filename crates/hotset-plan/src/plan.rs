@@ -4,7 +4,7 @@ use hotset_format::{DType, ModelSpec, Step, Weight};
 use hotset_kernels::{Blocks, Layout};
 use hotset_topology::Machine;
 
-use crate::{Error, Options, Sharded, Tiers, advice, cores, shard::shard, tiers};
+use crate::{Error, Options, Sharded, Tiers, Vram, advice, cores, shard::shard, tiers, vram};
 
 /// A model placed on a machine.
 #[derive(Clone, Debug)]
@@ -26,6 +26,8 @@ pub struct Plan {
     pub context: usize,
     /// How it uses RAM, and what it reads from disk.
     pub tiers: Tiers,
+    /// Present where a GPU computes it.
+    pub vram: Option<Vram>,
 }
 
 /// One thread's part in a plan.
@@ -88,7 +90,11 @@ impl Request<'_> {
         let on_cores =
             |request| cores::choose(request, &|workers| shard(request, workers, context));
         let unscreened = Options { full_head: true, ..self.options.clone() };
-        tiers::place(self, on_cores(self)?, || on_cores(Request { options: &unscreened, ..self }))
+        let unscreened = || on_cores(Request { options: &unscreened, ..self });
+        match self.options.gpu {
+            Some(card) => tiers::place(self, vram::place(self, unscreened()?, card)?, unscreened),
+            None => tiers::place(self, on_cores(self)?, unscreened),
+        }
     }
 }
 

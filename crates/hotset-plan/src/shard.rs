@@ -148,6 +148,7 @@ pub(crate) fn shard(request: Request<'_>, mut workers: Vec<Worker>, context: usi
         kv_bounds,
         context,
         tiers: Default::default(),
+        vram: None,
     }
 }
 

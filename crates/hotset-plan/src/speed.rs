@@ -2,12 +2,13 @@
 
 use hotset_format::Step;
 
-use crate::{Plan, Sharded, Split, Stream};
+use crate::{Plan, Sharded};
 
 /// Bytes in each tier.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub struct TierBytes {
+    pub gpu: u64,
     pub cache: u64,
     pub ram: u64,
     pub disk: u64,
@@ -22,6 +23,10 @@ pub struct Rates {
     pub ram: f64,
     /// Reading the model's files.
     pub disk: f64,
+    /// A GPU reading its own memory.
+    pub gpu: f64,
+    /// Copying to it.
+    pub bus: f64,
     /// Seconds for the plan's workers to meet.
     pub barrier: f64,
 }
@@ -42,7 +47,14 @@ impl Rates {
         let workers = plan.workers.len() as f64;
         let channels = (machine.cores.len() as f64 * 4e9).clamp(70e9, 500e9);
         let barrier = if workers > 1.0 { 200e-9 + 20e-9 * workers } else { 0.0 };
-        Self { cache: 100e9, ram: (workers * 35e9).min(channels), disk: 3e9, barrier }
+        Self {
+            cache: 100e9,
+            ram: (workers * 35e9).min(channels),
+            disk: 3e9,
+            gpu: 400e9,
+            bus: 20e9,
+            barrier,
+        }
     }
 }
 
@@ -59,8 +71,13 @@ impl Plan {
         /// What a step costs whatever its size: norms, rounding, and attention to a few positions.
         const STEP_SECONDS: f64 = 0.5e-6;
         let reads = self.divide(|worker| worker.token_bytes, |active, _| active);
-        let computing = reads.cache as f64 / (KEPT_UP[0] * rates.cache * self.workers.len() as f64)
-            + (reads.ram + reads.disk) as f64 / (KEPT_UP[1] * rates.ram)
+        let from_ram = match &self.vram {
+            Some(vram) if !vram.decodes_on_cpu => rates.bus,
+            _ => rates.ram,
+        };
+        let computing = reads.gpu as f64 / (KEPT_UP[0] * rates.gpu)
+            + reads.cache as f64 / (KEPT_UP[0] * rates.cache * self.workers.len() as f64)
+            + (reads.ram + reads.disk) as f64 / (KEPT_UP[1] * from_ram)
             + self.steps.len() as f64 * (STEP_SECONDS + 2.0 * rates.barrier);
         let reading = reads.disk as f64 / (KEPT_UP[1] * rates.disk);
         Forecast { reads, rate: 1.0 / computing.max(reading) }
@@ -77,23 +94,28 @@ impl Plan {
             // A cyclic scan of more than a cache holds evicts all of it.
             let cache =
                 self.total(|own| if own.weight_bytes <= own.budget { bytes(own) } else { 0 });
-            return TierBytes { cache, ram: total - cache, disk: 0 };
+            return TierBytes { cache, ram: total - cache, ..TierBytes::default() };
         };
-        let disk = self.left_out(&disk.stream, disk.split, experts).min(total);
-        TierBytes { cache: 0, ram: total - disk, disk }
-    }
-
-    /// The bytes of `stream` that `split` does not hold.
-    fn left_out(&self, stream: &Stream, split: Split, experts: fn(usize, usize) -> usize) -> u64 {
-        let of_experts = self.steps.iter().map(|step| match step {
-            Step::Experts(step) => {
-                let one: u64 = step.experts[0].iter().map(Sharded::total_bytes).sum();
-                one * experts(step.active, step.experts.len()) as u64
+        // Of what a GPU does not hold: the bytes of steps, and of experts.
+        let of_experts = |(index, step): (usize, &Step<Sharded, _>)| match step {
+            Step::Experts(step) if !self.holds(index) => {
+                let all = step.experts.len();
+                self.moved_bytes(index) / all as u64 * experts(step.active, all) as u64
             }
             _ => 0,
-        });
-        let missing = 1.0 - split.slots as f64 / stream.experts.max(1) as f64;
-        stream.kept_bytes(stream.order.len()) - stream.kept_bytes(split.kept)
-            + (of_experts.sum::<u64>() as f64 * missing) as u64
+        };
+        let (stream, routed) =
+            (&disk.stream, self.steps.iter().enumerate().map(of_experts).sum::<u64>());
+        let dense = stream.kept_bytes(stream.order.len());
+        let left_out = |slots: usize| {
+            routed - routed * slots.min(stream.experts) as u64 / stream.experts.max(1) as u64
+        };
+        let gpu_slots =
+            self.vram.as_ref().filter(|vram| !vram.decodes_on_cpu).map_or(0, |vram| vram.slots);
+        let below = self.vram.as_ref().map_or(total, |_| (dense + left_out(gpu_slots)).min(total));
+        let disk = (dense - stream.kept_bytes(disk.split.kept)
+            + left_out(disk.split.slots.max(gpu_slots)))
+        .min(below);
+        TierBytes { gpu: total - below, cache: 0, ram: below - disk, disk }
     }
 }

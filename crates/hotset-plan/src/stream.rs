@@ -39,25 +39,31 @@ impl Sharded {
 }
 
 impl Plan {
-    /// Its sizes, with the smallest ring, which holds one step while the next arrives.
+    /// The bytes of `step` that can be in one tier or another, which are all but a router's.
+    pub fn moved_bytes(&self, step: usize) -> u64 {
+        let moved =
+            self.steps[step].matrices().into_iter().filter(|own| own.weight.role != Role::Router);
+        moved.map(Sharded::total_bytes).sum()
+    }
+
+    /// The sizes of what no GPU holds, with the smallest ring: one step, and the next as it arrives.
     pub fn stream(&self) -> Stream {
         let steps = &self.steps;
-        let bytes = |matrices: &mut dyn Iterator<Item = &Sharded>| {
-            matrices
-                .filter(|matrix| matrix.weight.role != Role::Router)
-                .map(Sharded::total_bytes)
-                .sum::<u64>()
-        };
         let (mut step_bytes, mut slot_bytes, mut experts, mut least_slots) = (vec![], 0, 0, 0);
-        for step in steps {
+        for (index, step) in steps.iter().enumerate() {
             step_bytes.push(match step {
+                _ if self.holds(index) => 0,
                 Step::Experts(step) => {
-                    slot_bytes = bytes(&mut step.experts[0].iter()).max(slot_bytes);
+                    slot_bytes = step.experts[0]
+                        .iter()
+                        .map(Sharded::total_bytes)
+                        .sum::<u64>()
+                        .max(slot_bytes);
                     experts += step.experts.len();
                     least_slots = (step.active + 2).max(least_slots);
                     0
                 }
-                _ => bytes(&mut step.matrices().into_iter()),
+                _ => self.moved_bytes(index),
             });
         }
         let mut order: Vec<usize> = (0..steps.len()).filter(|&at| step_bytes[at] > 0).collect();

@@ -7,9 +7,9 @@ use hotset_topology::os::HUGE_PAGE;
 use crate::{Error, MAX_ROWS, Plan, Split, Stream, plan::Request};
 
 /// Weights give way to a context this long, unless the user names one.
-const USUAL_CONTEXT: usize = 4096;
+pub(crate) const USUAL_CONTEXT: usize = 4096;
 /// A pass is never narrower, since it must hold a token and the guesses after it.
-const LEAST_ROWS: usize = 16;
+pub(crate) const LEAST_ROWS: usize = 16;
 /// The bytes of an embedding's rows that are kept after they have been looked up.
 pub const ROW_CACHE: usize = 4 << 20;
 
@@ -34,8 +34,7 @@ pub struct Tiers {
     pub pass_rows: usize,
     /// The activations of all workers, for each token of a pass.
     pub row_bytes: u64,
-    /// The memory that the process takes, apart from KV caches and streamed weights.
-    pub fixed_bytes: u64,
+
     /// The most that KV caches can take together.
     pub kv_memory: Option<u64>,
     /// Present where the layers' weights come from disk as they are needed.
@@ -68,73 +67,76 @@ pub(crate) fn place(
     unscreened: impl FnOnce() -> Result<Plan, Error>,
 ) -> Result<Plan, Error> {
     let (spec, named_context) = (request.spec, request.options.context.is_some());
-    let row_bytes = row_bytes(spec, plan.workers.len());
-    plan.tiers = Tiers { pass_rows: MAX_ROWS, row_bytes, ..Tiers::default() };
-    let Some(ram) = request.options.ram else { return Ok(plan) };
+    let most_rows = if plan.vram.is_some() { plan.tiers.pass_rows } else { MAX_ROWS };
+    plan.tiers =
+        Tiers { pass_rows: most_rows, row_bytes: row_bytes(spec, &plan), ..Tiers::default() };
+    // A GPU always takes its weights from the streamer.
+    let ample = plan.vram.as_ref().map(|_| Ram { budget: 1 << 50, used: 0, is_measured: false });
+    let Some(ram) = request.options.ram.or(ample) else { return Ok(plan) };
     let wanted = if named_context { plan.context } else { plan.context.min(USUAL_CONTEXT) };
-    let kv = KvCost::new(spec, &plan);
+    let (kv, row_bytes) = (KvCost::new(spec, &plan), plan.tiers.row_bytes);
 
-    let resident = |plan: &Plan| {
-        let heads = if plan.screen.is_some() { 2 * plan.head.total_bytes() } else { 0 };
-        overhead(spec, plan, ram) + heads + plan.total(|worker| worker.weight_bytes)
+    let fits = |plan: &Plan| {
+        let least = resident_bytes(spec, plan, ram) + MAX_ROWS as u64 * row_bytes + kv.of(wanted);
+        plan.vram.is_none() && least <= ram.budget
     };
-    let fits =
-        |plan: &Plan| resident(plan) + MAX_ROWS as u64 * row_bytes + kv.of(wanted) <= ram.budget;
     if !fits(&plan) && plan.screen.is_some() {
         plan = Plan { tiers: plan.tiers, ..unscreened()? };
     }
-    let mut fixed = resident(&plan);
-    let (mut rows, mut least_weights, mut disk) = (MAX_ROWS, 0, None);
+    let (mut fixed, mut least_weights) = (resident_bytes(spec, &plan, ram), 0);
     if !fits(&plan) {
         let (mut stream, loaders) = (plan.stream(), (2 * plan.workers.len()).clamp(4, 16));
-        let moved = plan.steps.iter().flat_map(|step| step.matrices());
-        let moved = moved.filter(|matrix| matrix.weight.role != hotset_format::Role::Router);
-        fixed += (loaders * HUGE_PAGE) as u64;
-        fixed -= moved.map(|matrix| matrix.total_bytes()).sum::<u64>();
+        let moved: u64 = (0..plan.steps.len()).map(|step| plan.moved_bytes(step)).sum();
+        fixed = (fixed + (loaders * HUGE_PAGE) as u64).saturating_sub(moved);
 
-        let least_context = if named_context { wanted } else { wanted.min(KV_PAGE) };
-        let least =
-            fixed + LEAST_ROWS as u64 * row_bytes + kv.of(least_context) + stream.least_bytes();
+        let context = if named_context { wanted } else { wanted.min(KV_PAGE) };
+        let least = fixed + LEAST_ROWS as u64 * row_bytes + kv.of(context) + stream.least_bytes();
         let Some(spare) = ram.budget.checked_sub(least) else {
             // The slack grows with the budget, and the process differs a little from run to run.
-            let minimum = (least + least / 128 + (2 << 20)).next_multiple_of(1 << 20);
-            return Err(Error::TooLittleRam {
-                budget: ram.budget,
-                minimum,
-                context: least_context,
-            });
+            let minimum = (least + least / 128 + (4 << 20)).next_multiple_of(1 << 20);
+            return Err(Error::TooLittleRam { budget: ram.budget, minimum, context });
         };
-        rows = (LEAST_ROWS + (spare / 4 / row_bytes) as usize).min(MAX_ROWS);
-        let room = spare + stream.least_bytes() + kv.of(least_context) - kv.of(1);
+        plan.tiers.pass_rows = (LEAST_ROWS + (spare / 4 / row_bytes) as usize).min(most_rows);
+        let room = spare + stream.least_bytes() + kv.of(context) - kv.of(1);
         stream.widen_ring(spare);
         least_weights = stream.least_bytes();
-        disk = Some(Disk { split: stream.split(room), stream, loaders });
+        plan.tiers.disk = Some(Disk { split: stream.split(room), stream, loaders });
     }
 
-    let kv_memory = ram.budget - fixed - rows as u64 * row_bytes - least_weights;
-    let kv_memory = kv_memory.max(kv.of(if named_context { wanted } else { 1 }));
-    plan.context = plan.context.min(kv.positions_in(kv_memory));
-    plan.tiers = Tiers {
-        ram: Some(ram),
-        pass_rows: rows,
-        fixed_bytes: fixed + rows as u64 * row_bytes,
-        kv_memory: Some(kv_memory),
-        row_bytes,
-        disk,
-    };
+    let left = ram.budget - fixed - plan.tiers.pass_rows as u64 * row_bytes - least_weights;
+    plan.tiers.ram = Some(ram);
+    plan.tiers.kv_memory = Some(match &plan.vram {
+        // One page is kept for guesses.
+        Some(vram) => (vram.pages as u64 - 1) * vram.card.page_bytes,
+        None => {
+            plan.context = plan.context.min(kv.positions_in(left));
+            left
+        }
+    });
     Ok(plan)
 }
 
-/// What the process takes whatever the number of tokens, apart from the weights.
-fn overhead(spec: &ModelSpec, plan: &Plan, ram: Ram) -> u64 {
+/// What the process takes whatever the number of tokens, with every layer in RAM.
+fn resident_bytes(spec: &ModelSpec, plan: &Plan, ram: Ram) -> u64 {
     // Buffers, a few rows of logits, and the unused ends of huge pages.
     let worker = 2 * HUGE_PAGE + 4 * spec.vocab * if plan.screen.is_some() { 32 } else { 4 };
     let tables = (1 + usize::from(spec.learned_positions)) * ROW_CACHE;
-    ram.used + ram.slack() + (plan.workers.len() * worker + tables) as u64
+    let (weights, head) = (plan.total(|worker| worker.weight_bytes), plan.head.total_bytes());
+    let weights = match &plan.vram {
+        Some(vram) => {
+            weights.saturating_sub(head) + if vram.card.shares_ram { vram.bytes() } else { 0 }
+        }
+        // Beside a screen are its exact rows, and the whole head if that is asked for too.
+        None => weights + if plan.screen.is_some() { 2 * head } else { 0 },
+    };
+    ram.used + ram.slack() + (plan.workers.len() * worker + tables) as u64 + weights
 }
 
 /// A bound on what all the workers touch for one token of a pass.
-fn row_bytes(spec: &ModelSpec, workers: usize) -> u64 {
+fn row_bytes(spec: &ModelSpec, plan: &Plan) -> u64 {
+    if plan.vram.is_some() {
+        return 16 * spec.width as u64;
+    }
     let hidden = spec.layers.iter().map(|layer| match layer.feed_forward {
         FeedForward::Dense { hidden } => hidden,
         FeedForward::Experts { hidden, active, shared, .. } => {
@@ -144,7 +146,7 @@ fn row_bytes(spec: &ModelSpec, workers: usize) -> u64 {
     let (hidden, mixed) = (hidden.max().unwrap_or(0), (spec.heads * spec.head_dim).max(spec.width));
     let own = 2 * spec.width + 5 * mixed + hidden + spec.vocab / 64;
     let posted = 2 * (3 * mixed).max(hidden);
-    4 * (workers * own + posted) as u64
+    4 * (plan.workers.len() * own + posted) as u64
 }
 
 /// The memory of one sequence.
@@ -155,6 +157,12 @@ struct KvCost {
 
 impl KvCost {
     fn new(spec: &ModelSpec, plan: &Plan) -> Self {
+        if plan.vram.is_some() {
+            return Self {
+                fixed: 0,
+                position: 16 + spec.ropes.iter().map(|rope| 8 * rope.dims as u64).sum::<u64>(),
+            };
+        }
         let ring = |layer: &hotset_format::Layer| match layer.mixer {
             Mixer::Convolution { taps } => 4 * (MAX_ROWS + taps) * spec.width,
             Mixer::Attention { .. } => 4 * spec.kv_heads * spec.head_dim,

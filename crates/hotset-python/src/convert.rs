@@ -71,6 +71,9 @@ pub struct Opening {
     require_cache: bool,
     kv_memory: Option<usize>,
     ram: Option<String>,
+    device: Option<String>,
+    vram: Option<String>,
+    gpu_only: bool,
 }
 
 fn parse<T: FromStr<Err: Display>>(text: &Option<String>) -> PyResult<Option<T>> {
@@ -99,6 +102,9 @@ impl Opening {
             .context(self.ctx)
             .kv_memory(self.kv_memory)
             .ram(parse::<ByteSize>(&self.ram)?.map(|size| size.0))
+            .device(parse(&self.device)?.unwrap_or_default())
+            .vram(parse::<ByteSize>(&self.vram)?.map(|size| size.0))
+            .gpu_only(self.gpu_only)
             .require_cache(self.require_cache))
     }
 }

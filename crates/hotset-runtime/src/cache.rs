@@ -10,6 +10,7 @@ use std::{io, ops::Range};
 use bytemuck::{cast_slice, cast_slice_mut};
 use hotset_format::{Mixer, ModelSpec};
 use hotset_kernels::{CACHE_LINE, KV_PAGE, Kernels, KvLayout};
+use hotset_plan::Plan;
 use hotset_topology::os::{HUGE_PAGE, Region};
 
 use crate::{MAX_ROWS, cell::SharedRegion};
@@ -23,17 +24,29 @@ pub(crate) struct CacheShape {
     convolutions: usize,
     taps: usize,
     context: usize,
+    /// Where the cache is on a GPU, the bytes in a page there.
+    gpu_page_bytes: Option<usize>,
 }
 
 impl CacheShape {
-    pub fn new(spec: &ModelSpec, context: usize) -> Self {
+    pub fn new(spec: &ModelSpec, plan: &Plan) -> Self {
+        let (context, gpu_page_bytes) =
+            (plan.context, plan.vram.as_ref().map(|own| own.card.page_bytes as usize));
         let taps = spec.layers.iter().filter_map(|layer| match layer.mixer {
             Mixer::Convolution { taps } => Some(taps),
             Mixer::Attention { .. } => None,
         });
         let (convolutions, taps) = (taps.clone().count(), taps.max().unwrap_or(0));
         let heads = (spec.layers.len() - convolutions) * spec.kv_heads;
-        Self { head_dim: spec.head_dim, heads, width: spec.width, convolutions, taps, context }
+        Self {
+            head_dim: spec.head_dim,
+            heads,
+            width: spec.width,
+            convolutions,
+            taps,
+            context,
+            gpu_page_bytes,
+        }
     }
 
     pub fn layout(&self) -> KvLayout {
@@ -66,11 +79,17 @@ impl CacheShape {
 
     /// The memory that `positions` take, in the pages that the system hands out.
     pub fn resident_bytes(&self, positions: usize) -> usize {
+        let on_gpu = self.gpu_page_bytes.map(|bytes| positions.div_ceil(KV_PAGE) * bytes);
+        on_gpu.unwrap_or_else(|| self.ram_bytes(positions))
+    }
+
+    /// The part of that which is the process's.
+    pub fn ram_bytes(&self, positions: usize) -> usize {
         self.bytes_for(positions).next_multiple_of(HUGE_PAGE)
     }
 
     fn bytes_for(&self, positions: usize) -> usize {
-        self.page(0, positions.next_multiple_of(KV_PAGE)).start
+        self.gpu_page_bytes.map_or(self.page(0, positions.next_multiple_of(KV_PAGE)).start, |_| 0)
     }
 }
 
@@ -80,6 +99,8 @@ impl CacheShape {
 pub(crate) struct Cache {
     pub shape: CacheShape,
     memory: SharedRegion,
+    #[cfg(feature = "gpu")]
+    pub pages: hotset_gpu::Pages,
 }
 
 impl Cache {
@@ -87,13 +108,20 @@ impl Cache {
         Ok(Self {
             shape,
             memory: SharedRegion::new(Region::dense(shape.bytes_for(shape.context))?),
+            #[cfg(feature = "gpu")]
+            pages: Default::default(),
         })
     }
 
-    /// Copies the first `positions` of a cache of the same shape.
-    pub fn copy_from(&mut self, source: &Self, positions: usize) {
+    /// Copies the first `positions` of a cache of the same shape, and says whether it could.
+    pub fn copy_from(&mut self, source: &Self, positions: usize) -> bool {
+        #[cfg(feature = "gpu")]
+        if self.pages.copy_from(&source.pages, positions).is_err() {
+            return false;
+        }
         // SAFETY: a pass borrows its sequences exclusively, so none is writing to `source`.
         unsafe { self.memory.copy_from(&source.memory, 0..self.shape.bytes_for(positions)) };
+        true
     }
 
     /// # Safety

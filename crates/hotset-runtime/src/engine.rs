@@ -25,8 +25,10 @@ pub struct Engine {
     pub(crate) model: Model,
     pub(crate) pool: SharedPool,
     pub(crate) shape: Shape,
-    scratch: Vec<Scratch>,
-    deal: Deal,
+    pub(crate) scratch: Vec<Scratch>,
+    pub(crate) deal: Deal,
+    #[cfg(feature = "gpu")]
+    pub(crate) device: Option<Box<crate::gpu::Device>>,
     /// The screen serves rows that want at most this many logits. It is lowered where the screen
     /// turns out to rule out too little.
     screened_up_to: usize,
@@ -41,6 +43,14 @@ pub struct Engine {
 impl Engine {
     /// Starts the workers of `plan`, which was made for `checkpoint`, and has each pack its rows.
     pub fn load(checkpoint: Arc<Checkpoint>, plan: Plan, kernels: Kernels) -> Result<Self> {
+        if plan.vram.is_some() {
+            return Err(Error::Invalid("the plan is for a GPU".into()));
+        }
+        Self::start(Model::new(checkpoint, plan, kernels)?)
+    }
+
+    pub(crate) fn start(model: Model) -> Result<Self> {
+        let (checkpoint, plan, kernels) = (&model.checkpoint, &model.plan, model.kernels);
         let cpus: Vec<_> = plan.workers.iter().map(|worker| worker.cpu).collect();
         let mut engine = Self {
             screened_up_to: plan.screen.map_or(0, |_| MAX_BEST),
@@ -48,8 +58,10 @@ impl Engine {
             reads_stored_head: plan.tiers.disk.is_none()
                 && checkpoint.tensor(&plan.head.weight).dtype() == plan.head.dtype,
             touched: Touched::default(),
-            shape: Shape::new(checkpoint.spec(), plan.context),
-            model: Model::new(checkpoint, plan, kernels)?,
+            shape: Shape::new(checkpoint.spec(), plan),
+            #[cfg(feature = "gpu")]
+            device: None,
+            model,
             pool: Pool::shared(&cpus)?,
             scratch: Vec::new(),
             deal: Deal::new(cpus.len()),
@@ -118,6 +130,9 @@ impl Engine {
 
     /// A generation needs only the screen and scoring only the head, so each is built on demand.
     fn prepare_for(&mut self, want: Want) -> Result<()> {
+        if self.plan().vram.is_some() {
+            return Ok(());
+        }
         let screened = matches!(want, Want::Best { count, .. } if count <= self.screened_up_to);
         if let Some(shape) = self.plan().screen.filter(|_| screened && self.model.screen.is_none())
         {
@@ -193,13 +208,8 @@ impl Engine {
         self.note_rows(self.deal.rows.len());
         self.model.streamer.iter_mut().for_each(|own| own.begin(self.deal.rows.len(), workers));
 
-        let pass =
-            Pass { model: &self.model, deal: &self.deal, sequences: &&*sequences, screened_up_to };
-        self.pool.lock().run(&mut self.scratch, self.deal.team_size, move |seat, scratch| {
-            worker::run(&pass, seat, scratch)
-        });
-
-        self.model.streamer.as_mut().map_or(Ok(()), Streamer::end)?;
+        let outcome = self.run(sequences, screened_up_to);
+        self.model.streamer.as_mut().map_or(Ok(()), Streamer::end).and(outcome)?;
         let failures = self.scratch.iter_mut().filter_map(|scratch| scratch.packer.failure.take());
         if let Some(failure) = failures.last() {
             return Err(failure.into());
@@ -215,6 +225,30 @@ impl Engine {
             self.judge_screen(screened, most_wanted);
         }
         Ok(())
+    }
+
+    fn run<F: BorrowMut<Sequence> + Sync>(
+        &mut self,
+        sequences: &mut [F],
+        screened_up_to: usize,
+    ) -> Result<()> {
+        #[cfg(feature = "gpu")]
+        if let Some(mut device) = self.device.take() {
+            let outcome = self.run_on_gpu(&mut device, sequences);
+            self.device = Some(device);
+            return outcome;
+        }
+        let sequences = &*sequences;
+        let pass = Pass::new(&self.model, &self.deal, &sequences, screened_up_to);
+        self.pool.lock().run(&mut self.scratch, self.deal.team_size, move |seat, scratch| {
+            worker::run(&pass, seat, scratch, |worker| worker.forward())
+        });
+        Ok(())
+    }
+
+    /// Whether no later pass has the head to prepare.
+    pub(crate) fn has_head(&self) -> bool {
+        self.model.screen.is_some() || !self.model.head.is_empty() || self.plan().vram.is_some()
     }
 
     /// Gives the screen up for this many logits, if its exact rows cost more than it saves.

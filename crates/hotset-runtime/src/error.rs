@@ -38,6 +38,10 @@ pub enum Error {
     /// The model's files could not be read, or have changed since they were opened.
     #[error(transparent)]
     Read(#[from] hotset_format::Error),
+    /// The GPU failed.
+    #[cfg(feature = "gpu")]
+    #[error(transparent)]
+    Gpu(#[from] hotset_gpu::Error),
     /// The operating system refused memory or a thread.
     #[error("cannot get memory or threads from the system ({0}); a smaller --ctx reserves less")]
     System(std::io::Error),

@@ -242,8 +242,7 @@ impl Engine {
                 self.touched.set_aside = draft_growth(generator, len);
             }
             // A pass that still has the head to prepare says nothing about later ones.
-            let is_prepared = self.model.screen.is_some() || !self.model.head.is_empty();
-            start = (is_prepared && generator.speculator.is_on()).then(Instant::now);
+            start = (self.has_head() && generator.speculator.is_on()).then(Instant::now);
         }
         if divide_rows(jobs, self.plan().tiers.pass_rows) == 0 {
             return;

@@ -36,6 +36,8 @@ mod cell;
 mod engine;
 mod error;
 mod generate;
+#[cfg(feature = "gpu")]
+mod gpu;
 mod job;
 mod logprobs;
 mod lookup;

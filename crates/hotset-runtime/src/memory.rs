@@ -35,7 +35,10 @@ impl Engine {
 
     /// Fits the streamed weights to what is left once `growth` more bytes have been taken.
     pub(crate) fn make_room(&mut self, growth: u64) {
-        let (tiers, set_aside) = (&self.model.plan.tiers, self.touched.set_aside);
+        /// A driver compiles shaders as passes first need them.
+        const FOR_DRIVER: u64 = 48 << 20;
+        let for_driver = self.plan().vram.as_ref().map_or(0, |_| FOR_DRIVER);
+        let (tiers, set_aside) = (&self.model.plan.tiers, self.touched.set_aside + for_driver);
         let (Some(streamer), Some(ram)) = (&mut self.model.streamer, tiers.ram) else { return };
         streamer.fit(|held| {
             let others = match os::resident_bytes().filter(|_| ram.is_measured) {
@@ -62,9 +65,9 @@ impl Engine {
     /// A bound on what this engine adds to the process by taking `sequence` to position `end`.
     pub(crate) fn growth(&self, sequence: &Sequence, end: usize) -> u64 {
         let rows = end.saturating_sub(sequence.computed()).min(self.plan().tiers.pass_rows);
-        let has_head = self.model.screen.is_some() || !self.model.head.is_empty();
+
         let ends = (2 * HUGE_PAGE * self.plan().workers.len()) as u64;
-        let head = if has_head { 0 } else { 2 * self.plan().head.total_bytes() + ends };
+        let head = if self.has_head() { 0 } else { 2 * self.plan().head.total_bytes() + ends };
         sequence.growth(end) + self.scratch_growth(rows) + head
     }
 }

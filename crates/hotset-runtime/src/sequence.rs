@@ -1,12 +1,14 @@
 //! A run of tokens, and the cache of those that have been through the model.
 
 use hotset_format::ModelSpec;
+use hotset_plan::Plan;
 
 use crate::{
     Error, Result,
     buffer::Buffer,
     cache::{Cache, CacheShape},
-    pass::Request,
+    pass::{Request, Want},
+    ranking::penalize,
 };
 
 /// What all of one engine's sequences have in common.
@@ -20,11 +22,11 @@ pub(crate) struct Shape {
 }
 
 impl Shape {
-    pub fn new(spec: &ModelSpec, context: usize) -> Self {
+    pub fn new(spec: &ModelSpec, plan: &Plan) -> Self {
         Self {
-            cache: CacheShape::new(spec, context),
+            cache: CacheShape::new(spec, plan),
             vocab: spec.vocab,
-            context,
+            context: plan.context,
             limit: spec.context,
         }
     }
@@ -147,10 +149,12 @@ impl Sequence {
     }
 
     /// Takes the work on its first `len` tokens from `source`, which can reuse that many of them.
+    /// Where a GPU has no room for that now, they stay pending.
     pub(crate) fn copy_start(&mut self, source: &Self, len: usize) {
-        self.cache.copy_from(&source.cache, len);
-        (self.computed, self.furthest, self.touched) =
-            (len, source.furthest, self.touched.max(len));
+        if self.cache.copy_from(&source.cache, len) {
+            (self.computed, self.furthest, self.touched) =
+                (len, source.furthest, self.touched.max(len));
+        }
     }
 
     /// The memory that its cache takes once its tokens are computed.
@@ -160,7 +164,7 @@ impl Sequence {
 
     /// What its cache's memory grows by on the way to position `end`.
     pub(crate) fn growth(&self, end: usize) -> u64 {
-        let bytes = |positions| self.shape.cache.resident_bytes(positions);
+        let bytes = |positions| self.shape.cache.ram_bytes(positions);
         bytes(end).saturating_sub(if self.touched > 0 { bytes(self.touched) } else { 0 }) as u64
     }
 
@@ -221,6 +225,17 @@ impl Sequence {
         self.computed = self.computed.min(position);
         if self.computed == 0 || !self.cache.shape.can_rewind(self.furthest, self.computed) {
             (self.computed, self.furthest) = (0, 0);
+        }
+    }
+
+    /// Applies any repeat penalty of its request to a logit that follows `position`.
+    #[inline]
+    pub(crate) fn penalty_at(&self, position: usize) -> impl Fn(u32, f32) -> f32 {
+        move |token, logit| match self.request.want {
+            Want::Best { penalty, .. } if penalty != 1.0 && self.has_seen(token, position) => {
+                penalize(logit, penalty)
+            }
+            _ => logit,
         }
     }
 

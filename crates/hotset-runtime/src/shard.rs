@@ -19,6 +19,15 @@ pub(crate) enum Item {
 }
 
 impl Item {
+    /// Its weight, and whether it is a vector.
+    #[cfg(feature = "gpu")]
+    pub fn weight(&self) -> (&Weight, bool) {
+        match self {
+            Self::Matrix(matrix) => (&matrix.weight, false),
+            Self::Vector(vector) => (vector, true),
+        }
+    }
+
     #[inline]
     pub fn matrix(&self) -> &Sharded {
         match self {

@@ -32,12 +32,7 @@ fn edited(kind: &str, edit: impl Fn(Role, &mut [f32])) -> Arc<Checkpoint> {
 fn every_kind_of_step_passes_the_gates_on_every_instruction_set() {
     for (index, kind) in KINDS.into_iter().enumerate() {
         let checkpoint = Arc::new(checkpoint(kind, 333, 1));
-        // Rounded activations flip near ties among a few random experts, far more than among trained ones.
-        let dtypes = if ["mixtral", "deepseek_v3"].contains(&checkpoint.spec().family) {
-            &DType::WRITABLE[..2]
-        } else {
-            &DType::WRITABLE[..]
-        };
+        let dtypes = dtypes_for_gates(&checkpoint);
         for (kernels, dtype) in Kernels::available().zip(dtypes.iter().cycle().skip(index)) {
             assert_passes(&checkpoint, *dtype, kernels);
         }

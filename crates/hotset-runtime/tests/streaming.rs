@@ -34,7 +34,11 @@ fn streamed(checkpoint: &Arc<Checkpoint>, options: &Options, share: f64) -> Engi
 fn logits_do_not_depend_on_the_budget() {
     let (folder, tokens) = (tempfile::tempdir().unwrap(), tokens(70, 0));
     for (index, kind) in KINDS.into_iter().enumerate() {
-        let checkpoint = saved(kind, &folder.path().join(format!("{index}.gguf")));
+        // GGUF cannot express every kind, and the others are streamed from memory.
+        let checkpoint = match index {
+            3 | 6 => Arc::new(checkpoint(kind, 333, 1)),
+            _ => saved(kind, &folder.path().join(format!("{index}.gguf"))),
+        };
         for dtype in [DType::WRITABLE[index % 3], DType::WRITABLE[3 + index % 2]] {
             let expected = logits(&mut engine(&checkpoint, dtype, 1), &tokens, 512);
             for (threads, chunk, share) in

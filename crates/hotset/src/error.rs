@@ -23,6 +23,10 @@ pub enum Error {
     /// The input does not suit the model, or the model failed on it.
     #[error(transparent)]
     Run(#[from] hotset_runtime::Error),
+    /// There is no GPU, or it failed.
+    #[cfg(feature = "gpu")]
+    #[error(transparent)]
+    Gpu(#[from] hotset_gpu::Error),
     /// The model could not be shrunk.
     #[cfg(feature = "calibrate")]
     #[error(transparent)]
@@ -33,6 +37,10 @@ impl Error {
     /// Whether the call's input or settings are at fault, and not the model or the machine.
     pub fn is_bad_input(&self) -> bool {
         use {hotset_runtime::Error as Run, hotset_tokenizer::Error as Text};
+        #[cfg(feature = "gpu")]
+        if matches!(self, Self::Gpu(_) | Self::Run(Run::Gpu(_))) {
+            return false;
+        }
         !matches!(
             self,
             Self::NotFound(_)

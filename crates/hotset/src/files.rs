@@ -26,6 +26,8 @@ pub(crate) type Progress = Arc<dyn Fn(Download<'_>) + Send + Sync>;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Need {
     Text,
+    /// The config will do, unless the weights are at hand.
+    Outline,
     Everything,
 }
 

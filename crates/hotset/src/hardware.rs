@@ -2,6 +2,8 @@
 
 use std::{io, time::Duration};
 
+#[cfg(feature = "gpu")]
+pub use hotset_gpu::{Adapter, Bandwidths, Kind, adapters};
 use hotset_kernels::Kernels;
 pub use hotset_runtime::measure_barrier;
 pub use hotset_topology::{CacheGroup, Core, Machine, probe::disk_bandwidth};
@@ -19,4 +21,10 @@ pub fn read_bandwidth(cpus: &[usize], bytes: usize) -> io::Result<f64> {
     hotset_topology::probe::read_bandwidth(cpus, bytes, Duration::from_millis(60), |bytes| {
         kernels.read_through(bytes)
     })
+}
+
+/// Measures the memory and the bus of the best of the [`adapters`], with copies of `bytes`.
+#[cfg(feature = "gpu")]
+pub fn gpu_bandwidths(bytes: u64) -> crate::Result<Bandwidths> {
+    Ok(hotset_gpu::Gpu::open()?.bandwidths(bytes)?)
 }

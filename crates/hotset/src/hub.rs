@@ -133,6 +133,9 @@ impl<'a> Repository<'a> {
     fn checkpoint(&self, need: Need) -> Result<PathBuf> {
         let folder = self.require(TEXT_FILES[0])?.with_file_name("");
         let has_weights = self.cached(WEIGHTS_FILE).or_else(|| self.cached(SHARD_INDEX)).is_some();
+        if need == Need::Outline && !has_weights {
+            return Ok(folder.join(TEXT_FILES[0]));
+        }
         let has_tokenizer =
             || self.cached("tokenizer.json").or_else(|| self.cached("tokenizer.model")).is_some();
         for file in &TEXT_FILES[1..] {

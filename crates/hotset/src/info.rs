@@ -6,7 +6,7 @@ use hotset_format::{Checkpoint, DType, Weight};
 use hotset_plan::{Forecast, Ram, Rates};
 use hotset_topology::{Core, Machine, os, probe};
 
-use crate::{Isa, ModelSpec, Options, Placement, Plan, Result, hardware};
+use crate::{Error, Isa, ModelSpec, Options, Placement, Plan, Result, device::Opened, hardware};
 
 /// A model and its plan.
 #[derive(Clone, Debug)]
@@ -24,6 +24,9 @@ pub struct Info {
     pub isa: Isa,
     /// The machine that it was planned for.
     pub machine: Machine,
+    /// The name of the GPU that it was planned for, if any.
+    pub gpu: Option<String>,
+    device: Opened,
     is_imagined: bool,
     file: Option<PathBuf>,
 }
@@ -42,7 +45,7 @@ impl Info {
     pub(crate) fn new(
         checkpoint: &Checkpoint,
         options: &Options,
-        ram: Option<Ram>,
+        (device, ram): (&Opened, Option<Ram>),
     ) -> Result<Self> {
         // Some matrices can only be read whole, and each of a few threads may hold one.
         let read = |weight: &Weight| checkpoint.tensor(weight).slice(0..1).stored_bytes() as u64;
@@ -51,7 +54,7 @@ impl Info {
         let buffers = 8 * first_layer.map(read).max().unwrap_or(0);
         let ram = ram.map(|ram| Ram { used: ram.used + buffers, ..ram });
         let stored = |weight: &_| checkpoint.tensor(weight).dtype();
-        let info = Self::of_spec(checkpoint.spec(), &stored, options, ram)?;
+        let info = Self::of_spec(checkpoint.spec(), &stored, options, (device, ram))?;
         let largest =
             checkpoint.files().iter().max_by_key(|file| file.metadata().map_or(0, |it| it.len()));
         Ok(Self { parameters: checkpoint.parameters(), file: largest.cloned(), ..info })
@@ -61,7 +64,7 @@ impl Info {
         spec: &ModelSpec,
         stored: &dyn Fn(&Weight) -> DType,
         options: &Options,
-        ram: Option<Ram>,
+        (device, ram): (&Opened, Option<Ram>),
     ) -> Result<Self> {
         /// What the tokenizer takes for each token, and the engine's tables for each tensor.
         const ENTRY_BYTES: [usize; 2] = [400, 1500];
@@ -70,12 +73,22 @@ impl Info {
             (options.machine.clone().unwrap_or_else(Machine::detect), spec.lower().weights());
         let tables = (ENTRY_BYTES[0] * spec.vocab + ENTRY_BYTES[1] * weights.len()) as u64;
         let ram = ram.map(|ram| Ram { used: ram.used + tables, ..ram });
-        let planning = hotset_plan::Options { ram, ..options.plan.clone() };
-        let plan = Plan::new(spec, stored, &machine, &planning)?;
+        let planning = &mut hotset_plan::Options { ram, ..options.plan.clone() };
+        let plan = |planning: &_| Ok::<_, Error>(Plan::new(spec, stored, &machine, planning)?);
+        let (plan, gpu) = match device {
+            Opened::Cpu => (plan(planning)?, None),
+            #[cfg(feature = "gpu")]
+            Opened::Gpu(gpu) => (
+                crate::gpu::plan(gpu, (spec, &machine, options), planning, plan)?,
+                Some(gpu.adapter.name.clone()),
+            ),
+        };
         Ok(Self {
             spec: spec.clone(),
-            parameters: spec.lower().parameters(),
-            placement: Placement::new(&plan, spec, stored, &machine, &planning),
+            parameters: spec.lower().parameters() as usize,
+            placement: Placement::new(&plan, spec, stored, &machine, planning),
+            device: device.clone(),
+            gpu,
             isa: options.kernels()?.isa(),
             is_imagined: options.machine.is_some(),
             file: None,
@@ -84,12 +97,32 @@ impl Info {
         })
     }
 
+    /// With the plan that an engine ended up with: a GPU may have had less room than it seemed.
+    pub(crate) fn with_plan(self, plan: &Plan) -> Self {
+        Self {
+            placement: Placement::of_gpu(plan).unwrap_or(self.placement),
+            plan: plan.clone(),
+            ..self
+        }
+    }
+
     /// Predicts the speed of decoding from rates that it measures, in under a second. What it cannot
     /// measure, such as a machine from [`Options::machine`], it takes to be [typical](Rates::typical).
     pub fn forecast(&self) -> Result<(Forecast, Rates)> {
         let mut rates = Rates::typical(&self.plan, &self.machine);
         if !self.is_imagined {
             self.measure(&mut rates)?;
+        }
+        match &self.device {
+            Opened::Cpu => {}
+            #[cfg(feature = "gpu")]
+            Opened::Gpu(gpu) => {
+                let measured = crate::gpu::bandwidths(
+                    gpu,
+                    self.plan.vram.as_ref().map_or(0, |vram| vram.bytes()),
+                )?;
+                (rates.gpu, rates.bus) = (measured.memory, measured.bus);
+            }
         }
         Ok((self.plan.forecast(rates), rates))
     }

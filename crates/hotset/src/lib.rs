@@ -19,6 +19,7 @@
 //! | feature | adds |
 //! |---|---|
 //! | `hwloc` (default) | core kinds, NUMA nodes, and caches outside Linux, through the system's hwloc |
+//! | `gpu` | [`Device::Gpu`], on Vulkan, Metal or DirectX 12 |
 //! | `hub` | opening models by their Hugging Face id |
 //! | `grammar` | output constrained to a JSON schema or a regular expression |
 //! | `calibrate` | exports with calibrated rounding, and to a size |
@@ -26,9 +27,12 @@
 #![forbid(unsafe_code)]
 
 mod batch;
+mod device;
 mod error;
 mod files;
 mod generate;
+#[cfg(feature = "gpu")]
+mod gpu;
 #[cfg(feature = "grammar")]
 mod grammar;
 pub mod hardware;
@@ -43,6 +47,7 @@ mod sequence;
 mod shrink;
 mod stream;
 
+pub use device::Device;
 pub use error::{Error, Result};
 pub use files::{Download, Location};
 pub use generate::{Generate, Prompt};

@@ -7,11 +7,11 @@ use std::{
 };
 
 use hotset_format::{Precision, Source};
-use hotset_runtime::{Engine, Scheduler, Ticket, Until};
+use hotset_runtime::{Scheduler, Ticket, Until};
 
 use crate::{
     Accuracy, Error, Gates, Generate, Info, Load, Location, Message, Options, Prompt, Reads,
-    Result, Sampling, Sequence, Timings, Tokenizer, Workload,
+    Result, Sampling, Sequence, Timings, Tokenizer, Workload, device::Opened,
 };
 
 const USUAL_KV_MEMORY: usize = 2 << 30;
@@ -49,7 +49,8 @@ impl Model {
     }
 
     pub(crate) fn load(source: &Source, options: &Options) -> Result<Self> {
-        let ram = options.memory();
+        let device = Opened::new(options)?;
+        let place = (&device, options.memory());
         let read_text = || {
             let text = source.text()?;
             let (start_token, end_tokens, sampling) =
@@ -58,8 +59,10 @@ impl Model {
         };
         let pack = || {
             let checkpoint = Arc::new(source.checkpoint()?);
-            let info = Info::new(&checkpoint, options, ram)?;
-            Ok::<_, Error>((Engine::load(checkpoint, info.plan.clone(), options.kernels()?)?, info))
+            let info = Info::new(&checkpoint, options, place)?;
+            let engine = device.load(checkpoint, info.plan.clone(), options)?;
+            let info = info.with_plan(engine.plan());
+            Ok::<_, Error>((engine, info))
         };
         let (packed, text) = thread::scope(|scope| {
             let text = scope.spawn(read_text);

@@ -6,7 +6,8 @@ use hotset_format::export;
 use hotset_kernels::Kernels;
 
 use crate::{
-    CpuList, DType, Download, Info, Isa, Location, Model, Result, Tokenizer,
+    CpuList, DType, Device, Download, Info, Isa, Location, Model, Result, Tokenizer,
+    device::Opened,
     files::{Need, Progress, locate},
     hardware::Machine,
 };
@@ -25,6 +26,9 @@ pub struct Options {
     pub(crate) plan: hotset_plan::Options,
     pub(crate) kv_memory: Option<usize>,
     pub(crate) ram: Option<u64>,
+    pub(crate) device: Device,
+    pub(crate) vram: Option<u64>,
+    pub(crate) gpu_only: bool,
     pub(crate) machine: Option<Machine>,
     isa: Option<Isa>,
     pub(crate) progress: Option<Progress>,
@@ -65,6 +69,26 @@ impl Options {
     /// spare. Weights that do not fit are read from disk as they are needed, with the same logits.
     pub fn ram(mut self, bytes: impl Into<Option<u64>>) -> Self {
         self.ram = bytes.into();
+        self
+    }
+
+    /// Computes on this device.
+    pub fn device(mut self, device: Device) -> Self {
+        self.device = device;
+        self
+    }
+
+    /// Bounds the GPU memory that the model takes, by default at seven eighths of a card's, or half of
+    /// [`Self::ram`] where the GPU shares that. The other weights wait in RAM or on disk.
+    pub fn vram(mut self, bytes: impl Into<Option<u64>>) -> Self {
+        self.vram = bytes.into();
+        self
+    }
+
+    /// Has a GPU compute every step, so that logits do not depend on [`Self::vram`]. By default the
+    /// CPU takes some steps of decoding, where it reads their weights faster than the bus carries them.
+    pub fn gpu_only(mut self, only: bool) -> Self {
+        self.gpu_only = only;
         self
     }
 
@@ -124,11 +148,11 @@ impl Options {
 
     /// Plans `model` without loading its weights. A `config.json` will do.
     pub fn info(&self, model: impl Into<Location>) -> Result<Info> {
-        let source = locate(model.into(), Need::Everything, self)?;
-        let ram = self.memory();
+        let (source, device) = (locate(model.into(), Need::Outline, self)?, Opened::new(self)?);
+        let place = (&device, self.memory());
         match source.outline()? {
-            Some((spec, dtype)) => Info::of_spec(&spec, &|_| dtype, self, ram),
-            None => Info::new(&source.checkpoint()?, self, ram),
+            Some((spec, dtype)) => Info::of_spec(&spec, &|_| dtype, self, place),
+            None => Info::new(&source.checkpoint()?, self, place),
         }
     }
 

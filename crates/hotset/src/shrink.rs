@@ -7,6 +7,7 @@ use hotset_format::{Precision, export, export_size};
 
 use crate::{
     Accuracy, Error, Info, Location, Options, Result, Tokenizer,
+    device::Opened,
     files::{Need, locate},
 };
 
@@ -44,7 +45,7 @@ impl Options {
         let (original, text) =
             (Arc::new(source.checkpoint()?), Tokenizer::for_gguf(source.text()?)?);
         let unchanged = export_size(&original, &text, Precision::default(), output.as_ref())?;
-        let info = Info::new(&original, &self.clone().require_cache(false), None)?;
+        let info = Info::new(&original, &self.clone().require_cache(false), (&Opened::Cpu, None))?;
         let target = match how.fit {
             None => Target::Types(self.plan.precision),
             Some(Budget::Bytes(budget)) => Target::Size { budget, unchanged },

@@ -15,7 +15,7 @@ use report::{Row, Series};
 
 use crate::{
     llama_cpp,
-    shell::{Run, built, command, release_binary},
+    shell::{Run, built, cargo, command, release_binary},
 };
 
 #[derive(clap::Args)]
@@ -41,12 +41,22 @@ pub struct Args {
     /// Hold hotset and llama.cpp to AVX2
     #[arg(long)]
     avx2: bool,
+    /// Time the GPU tier instead, with the arguments after `--`; try `-- --help`
+    #[arg(long)]
+    gpu: bool,
+    #[arg(last = true, requires = "gpu", hide = true)]
+    for_gpu: Vec<String>,
     /// Where to write results.md, results.json and results.svg [default: target/bench]
     #[arg(long, value_name = "FOLDER")]
     output: Option<PathBuf>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    if args.gpu {
+        return cargo("run --release --package hotset-benches --features gpu --")
+            .args(&args.for_gpu)
+            .run();
+    }
     let hotset = release_binary()?;
     let llama_bench = llama_cpp::bench_program(args.avx2)?;
     let quantizer = llama_bench.with_file_name("llama-quantize");

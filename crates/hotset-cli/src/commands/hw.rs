@@ -28,6 +28,7 @@ pub fn run(args: Args, json: bool) -> Result<()> {
     let budget = |core: &Core| {
         machine.budget(core, machine.cores.iter().filter(|other| other.group == core.group).count())
     };
+    let gpus = gpus();
     let probe = args.probe.then(|| probe(&machine)).transpose()?;
     if json {
         let core = |core: &Core| {
@@ -47,7 +48,7 @@ pub fn run(args: Args, json: bool) -> Result<()> {
             "{}",
             json!({
                 "cpu": machine.name, "isa": sets[0], "isas": sets, "parallelism": machine.parallelism,
-                "cores": machine.cores.iter().map(core).collect::<Value>(), "l3_groups": groups.collect::<Value>(), "probe": probe,
+                "cores": machine.cores.iter().map(core).collect::<Value>(), "l3_groups": groups.collect::<Value>(), "gpus": gpus, "probe": probe,
             })
         )?);
     }
@@ -83,7 +84,26 @@ pub fn run(args: Args, json: bool) -> Result<()> {
         )?;
     }
     show!("\ncache budget: {}", size(machine.cores.iter().map(budget).sum()))?;
+    for gpu in &gpus {
+        let [name, backend, kind] =
+            ["name", "backend", "kind"].map(|key| gpu[key].as_str().unwrap_or_default());
+        let memory = gpu["memory_bytes"].as_u64().map(|bytes| format!(", {}", size(bytes)));
+        show!("GPU: {name}, {kind}{}, through {backend}", memory.unwrap_or_default())?;
+    }
+    if gpus.is_empty() {
+        show!("GPU: none")?;
+    }
     probe.map_or(Ok(()), |probe| show_probe(&probe))
+}
+
+fn gpus() -> Vec<Value> {
+    #[cfg(not(feature = "gpu"))]
+    return Vec::new();
+    #[cfg(feature = "gpu")]
+    Vec::from_iter(hotset::hardware::adapters().into_iter().map(|gpu| {
+        let kind = format!("{:?}", gpu.kind).to_lowercase();
+        json!({"name": gpu.name, "backend": gpu.backend, "kind": kind, "memory_bytes": gpu.memory})
+    }))
 }
 
 fn probe(machine: &Machine) -> Result<Probe> {

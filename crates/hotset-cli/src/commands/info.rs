@@ -1,4 +1,4 @@
-use std::{collections::BTreeSet, path::Path};
+use std::collections::BTreeSet;
 
 use anyhow::Result;
 use hotset::{Forecast, Info, TierBytes, hardware::Machine};
@@ -14,26 +14,40 @@ pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
     /// Plan for another machine: a file from `lstopo --of xml`, or a description like "l3:2(size=32MiB) l2:8(size=1MiB) core:1 pu:2"
+    #[cfg(feature = "hwloc")]
     #[arg(long, value_name = "MACHINE")]
     topology: Option<String>,
 }
 
+impl Args {
+    fn machine(&self) -> Result<Option<Machine>> {
+        #[cfg(feature = "hwloc")]
+        if let Some(text) = &self.topology {
+            let path = std::path::Path::new(text);
+            return Ok(Some(if path.exists() {
+                Machine::from_xml(path)
+            } else {
+                Machine::synthetic(text)
+            }?));
+        }
+        Ok(None)
+    }
+}
+
 pub fn run(args: Args, json: bool) -> Result<()> {
-    let machine = args.topology.as_deref().map(|text| match Path::new(text).exists() {
-        true => Machine::from_xml(Path::new(text)),
-        false => Machine::synthetic(text),
-    });
-    let info =
-        args.model.options().machine(machine.transpose()?).info(args.model.name.location())?;
+    let machine = args.machine()?;
+    let assumed = if machine.is_some() { "assuming" } else { "with" };
+    let info = args.model.options().machine(machine).info(args.model.name.location())?;
     let (Forecast { reads, rate }, rates) = info.forecast()?;
-    let Info { spec, parameters, plan, placement, isa, .. } = info;
+    let Info { spec, parameters, plan, placement, isa, gpu, .. } = info;
     let dtypes: BTreeSet<_> =
         plan.steps.iter().flat_map(|step| step.matrices()).map(|matrix| matrix.dtype).collect();
     let dtypes: Vec<String> = dtypes.iter().map(ToString::to_string).collect();
     let (weights, kv_bytes) =
         (plan.total(|worker| worker.weight_bytes), plan.total(|worker| worker.kv_bytes));
-    let named =
-        |bytes: TierBytes| [("cache", bytes.cache), ("ram", bytes.ram), ("disk", bytes.disk)];
+    let named = |bytes: TierBytes| {
+        [("gpu", bytes.gpu), ("cache", bytes.cache), ("ram", bytes.ram), ("disk", bytes.disk)]
+    };
     let (tiers, budget) = (named(plan.weights()), plan.tiers.ram.map(|ram| ram.budget));
     let object = |tiers: &[(&str, u64)], value: &dyn Fn(u64) -> Value| -> Map<String, Value> {
         tiers.iter().map(|&(name, bytes)| (name.into(), value(bytes))).collect()
@@ -60,7 +74,7 @@ pub fn run(args: Args, json: bool) -> Result<()> {
                 "isa": isa.name(), "weight_bytes": weights, "bytes_per_token": plan.total(|worker| worker.token_bytes),
                 "cached_positions": plan.cached_positions(), "tiers": object(&tiers, &|bytes| json!(bytes as f64 / weights as f64)),
                 "tier_bytes": object(&tiers, &Value::from), "token_tier_bytes": object(&named(reads), &Value::from),
-                "ram_budget_bytes": budget, "predicted_tok_s": rate,
+                "gpu": gpu, "gpu_bytes": plan.vram.as_ref().map(|vram| vram.bytes()), "ram_budget_bytes": budget, "predicted_tok_s": rate,
                 "workers": workers.collect::<Value>(), "placement": placement.to_string(),
             })
         )?);
@@ -80,20 +94,23 @@ pub fn run(args: Args, json: bool) -> Result<()> {
         spec.layers.len(),
         spec.width,
         spec.heads,
-        spec.head_dim,
+        spec.latent.map_or(spec.head_dim, |latent| latent.query_dim()),
         spec.kv_heads,
         spec.vocab
     )?;
     let screened = if plan.screen.is_some() { ", read through a 4-bit screen" } else { "" };
     show!("types      {}; head {}{screened}", dtypes.join(", "), plan.head.dtype)?;
     show!(
-        "reads      {} a token, and {} for each position; on {isa}",
+        "reads      {} a token, and {} for each position; on {}",
         size(plan.total(|worker| worker.token_bytes)),
-        size(kv_bytes)
+        size(kv_bytes),
+        gpu.unwrap_or(isa.to_string())
     )?;
     show!("tiers      {}", listed(&tiers))?;
     show!("a token    {}", listed(&named(reads)))?;
     let used = [
+        ("the GPU's memory", reads.gpu, rates.gpu),
+        ("its bus", reads.gpu.min(reads.ram + reads.disk), rates.bus),
         ("a core's cache", reads.cache, rates.cache),
         ("RAM", reads.ram, rates.ram),
         ("disk", reads.disk, rates.disk),
@@ -102,7 +119,7 @@ pub fn run(args: Args, json: bool) -> Result<()> {
         .iter()
         .filter(|tier| tier.1 > 0)
         .map(|(name, _, rate)| format!("{name} at {:.1} GB/s", rate / 1e9));
-    let assumed = if args.topology.is_some() { "assuming" } else { "with" };
+
     show!(
         "speed      about {rate:.*} tok/s, {assumed} {}",
         if rate < 20.0 { 2 } else { 0 },

@@ -45,12 +45,6 @@ mod with_feature {
     use crate::output::{note, progress_bar, show, size};
 
     pub fn run(args: Args, json: bool) -> Result<()> {
-        // The trainer has a thread on each core, and only this stops candle from adding its own.
-        #[allow(unsafe_code)]
-        // SAFETY: the program has started no other thread yet.
-        unsafe {
-            std::env::set_var("RAYON_NUM_THREADS", "1")
-        };
         let half_of_l3 = || {
             Machine::detect()
                 .groups

@@ -25,7 +25,8 @@ class Model:
 
     `threads` defaults to `OMP_NUM_THREADS` where that is set. Workers are pinned only to `cores`,
     such as `"0-3"`. `kv_memory` bounds, in bytes, the KV caches of all calls together. `ram`
-    bounds the whole process, in bytes or like `"4GiB"`; weights past it are read from disk.
+    bounds the whole process, in bytes or like `"4GiB"`; weights past it are read from disk. With
+    `device="gpu"`, `vram` bounds the GPU's memory in the same way.
     """
 
     def __init__(
@@ -41,6 +42,9 @@ class Model:
         require_cache: bool = False,
         kv_memory: int | None = None,
         ram: int | str | None = None,
+        device: str = "cpu",
+        vram: int | str | None = None,
+        gpu_only: bool = False,
     ) -> None:
         self._name = os.path.abspath(model) if os.path.exists(model) else os.fspath(model)
         self._options: dict[str, Any] = {
@@ -53,6 +57,9 @@ class Model:
             "require_cache": require_cache,
             "kv_memory": kv_memory,
             "ram": None if ram is None else str(ram),
+            "device": device,
+            "vram": None if vram is None else str(vram),
+            "gpu_only": gpu_only,
         }
         self._loaded = Engine(self._name, self._options), os.getpid()
 

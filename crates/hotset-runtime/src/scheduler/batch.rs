@@ -136,7 +136,7 @@ impl Batch {
             match keeper {
                 Keeper::Caller => sender.finish(end, Some(sequence)),
                 // A failed pass may have left values in it that are not finite.
-                _ if matches!(end, Err(Error::NotFinite | Error::Read(_))) => {
+                _ if end.as_ref().is_err_and(|error| !matches!(error, Error::Cancelled)) => {
                     sender.finish(end, None)
                 }
                 Keeper::Shelf { may_recur } => {

@@ -58,7 +58,7 @@ pub(crate) struct Shared {
 
 struct Desk {
     state: State,
-    /// The last wave of this pass that has been asked for.
+    /// The last wave that has been asked for.
     wave: usize,
     /// Loaders start no band meanwhile.
     paused: bool,
@@ -123,7 +123,7 @@ impl Streamer {
             self.forget();
         }
         let mut desk = lock(&self.shared.desk);
-        desk.wave = 0;
+
         desk.state.slots.age(tokens);
         desk.state.set_readers(readers);
         desk.state.fill_ring(&self.shared.catalog);
@@ -132,7 +132,7 @@ impl Streamer {
 
     /// Ends it, and says whether every weight was read.
     pub fn end(&mut self) -> Result<()> {
-        if lock(&self.shared.desk).failure.is_none() {
+        if !self.shared.has_failed() {
             return Ok(());
         }
         self.forget().map_or(Ok(()), |failure| Err(failure.into()))
@@ -210,7 +210,7 @@ impl Shared {
         self.arrived.wait(desk).unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Fails the threads that would wait for this one, which is unwinding.
+    /// Fails the threads that would wait for this one, which will not finish its pass.
     pub fn abandon(&self) {
         lock(&self.desk).broken = true;
         self.arrived.notify_all();
@@ -250,13 +250,23 @@ impl Shared {
         }
     }
 
+    /// How many waves have been asked for.
+    pub fn waves(&self) -> usize {
+        lock(&self.desk).wave
+    }
+
+    /// Whether a read has failed in this pass.
+    pub fn has_failed(&self) -> bool {
+        lock(&self.desk).failure.is_some()
+    }
+
     /// The most experts in a wave, and in a guess. It is the same throughout a pass.
     pub fn wave_len(&self) -> usize {
         lock(&self.desk).state.slots.wave_len()
     }
 
-    /// Asks for the units of the pass's `wave`th wave, each with its uses, and then for `guesses`.
-    /// Every reader asks for the same waves, from 1, and none is more than one ahead of another.
+    /// Asks for the units of the `wave`th wave, each with its uses, and then for `guesses`.
+    /// Every reader asks for the same waves, and none is more than one ahead of another.
     pub fn ask(
         &self,
         wave: usize,

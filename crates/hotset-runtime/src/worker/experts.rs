@@ -87,7 +87,7 @@ impl Worker<'_, '_> {
         let mut later = self.model.steps.iter().enumerate().skip(index + 1);
         let next = self.supply.streamer.and_then(|_| {
             later.find_map(|(index, step)| match step {
-                Step::Experts(step) => Some((index, step)),
+                Step::Experts(step) if !self.model.plan.holds(index) => Some((index, step)),
                 _ => None,
             })
         });

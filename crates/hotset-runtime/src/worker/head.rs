@@ -6,14 +6,13 @@ use hotset_kernels::{Kernels, Layout, Output, TILE_ROWS, Tiles};
 use hotset_plan::HEAD_PANEL;
 
 use super::{
-    Array, Pass, Worker, feed_forward::panel_rows, multiply, normalize, runs, scratch::SCREEN_BATCH,
+    Array, Worker, feed_forward::panel_rows, multiply, normalize, runs, scratch::SCREEN_BATCH,
 };
 use crate::{
     MAX_ROWS,
     model::Model,
     pass::{Row, Want},
     profile::Phase,
-    ranking::penalize,
 };
 
 /// How a row's output is found. All give the same bits.
@@ -55,21 +54,6 @@ pub(super) fn join_planes(kernels: Kernels, products: &mut [f32], stride: usize)
     first
 }
 
-impl Pass<'_> {
-    /// Applies the repeat penalty of `row`, if it has one.
-    pub(super) fn penalty_for(&self, row: Row) -> impl Fn(u32, f32) -> f32 {
-        let sequence = self.sequences.get(row.sequence);
-        move |token, logit| match sequence.request.want {
-            Want::Best { penalty, .. }
-                if penalty != 1.0 && sequence.has_seen(token, row.position) =>
-            {
-                penalize(logit, penalty)
-            }
-            _ => logit,
-        }
-    }
-}
-
 impl Worker<'_, '_> {
     pub(super) fn head(&mut self) {
         self.begin(Phase::Head);
@@ -92,11 +76,7 @@ impl Worker<'_, '_> {
             normalize(model, norm, &x[..width], hidden);
             self.kernels.scale(hidden, 1.0 / model.spec.logit_divisor);
             s.results.all_finite &= self.kernels.dot(hidden, hidden).is_finite();
-            if let Want::Best { count, .. } | Want::NextLogProb { alternatives: count } =
-                pass.sequences.get(row.sequence).request.want
-            {
-                s.results.best[row.output_index()].reset(count);
-            }
+            s.results.start(row.output_index(), pass.sequences.get(row.sequence).request.want);
         }
         // Every teammate has the same states, so all leave together.
         if !s.results.all_finite {
@@ -208,7 +188,7 @@ impl Worker<'_, '_> {
                             kernels,
                             tokens.start + start,
                             &logits[start..at],
-                            pass.penalty_for(*row),
+                            sequence.penalty_at(row.position),
                         );
                     }
                 }
@@ -220,7 +200,7 @@ impl Worker<'_, '_> {
     fn whole_head(&mut self, rows: Range<usize>) {
         let words = self.encode_hidden(rows.clone());
         let (model, pass, kernels, s) = (self.model, self.pass, self.kernels, &mut *self.s);
-        let (planes, vocab) = (planes(model).0, model.spec.vocab);
+        let planes = planes(model).0;
         let (head, layout, cols) = (&model.plan.head, model.head_layout(), model.spec.width);
         for shard in self.shards.clone() {
             let packed = model.head.get(shard).map(|head| head.part(0));
@@ -243,43 +223,12 @@ impl Worker<'_, '_> {
                     s.rows[rows.clone()].iter().zip(s.panel.chunks_exact_mut(planes * stride))
                 {
                     let logits = &mut join_planes(kernels, products, stride)[..tokens.len()];
-                    let (sequence, output, results) =
-                        (pass.sequences.get(row.sequence), row.output_index(), &mut s.results);
-                    match sequence.request.want {
-                        Want::Best { vocab, .. } => {
-                            sequence.mask(tokens.start, logits);
-                            let real =
-                                &logits[..vocab.saturating_sub(tokens.start).min(logits.len())];
-                            results.best[output].offer_all(
-                                kernels,
-                                tokens.start,
-                                real,
-                                pass.penalty_for(*row),
-                            );
-                        }
-                        Want::NextLogProb { alternatives } => {
-                            if alternatives > 0 {
-                                results.best[output].offer_all(
-                                    kernels,
-                                    tokens.start,
-                                    logits,
-                                    |_, logit| logit,
-                                );
-                            }
-                            let sums = &mut results.exp_sums
-                                [output * vocab.div_ceil(HEAD_PANEL) + tokens.start / HEAD_PANEL..];
-                            sums.iter_mut()
-                                .zip(logits.chunks(HEAD_PANEL))
-                                .for_each(|(sum, panel)| *sum = kernels.exp_sum(panel).into());
-                            let next = sequence.tokens()[row.position + 1] as usize;
-                            if tokens.contains(&next) {
-                                results.next_logits[output] = logits[next - tokens.start];
-                            }
-                        }
-                        Want::Logits | Want::Hidden => {
-                            results.logits[output * vocab..][tokens.clone()].copy_from_slice(logits)
-                        }
-                    }
+                    s.results.take(
+                        model,
+                        (*row, pass.sequences.get(row.sequence)),
+                        tokens.start,
+                        logits,
+                    );
                 }
             }
         }

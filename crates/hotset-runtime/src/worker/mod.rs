@@ -6,6 +6,7 @@ mod experts;
 mod feed_forward;
 mod head;
 mod latent;
+mod results;
 mod routing;
 mod scratch;
 mod screened;
@@ -16,7 +17,8 @@ use std::{borrow::Borrow, ops::Range};
 
 use hotset_format::{NormKind, Step};
 use hotset_kernels::{Kernels, Layout, Output};
-pub(crate) use scratch::{Results, Scratch};
+pub(crate) use results::Results;
+pub(crate) use scratch::Scratch;
 use supply::Supply;
 use team::{Array, Team};
 
@@ -36,6 +38,20 @@ pub(crate) struct Pass<'a> {
     pub sequences: &'a dyn Sequences,
     /// The screen serves rows that want at most this many logits.
     pub screened_up_to: usize,
+    /// The waves of experts that the streamer had been asked for before the workers started.
+    waves: usize,
+}
+
+impl<'a> Pass<'a> {
+    pub fn new(
+        model: &'a Model,
+        deal: &'a Deal,
+        sequences: &'a dyn Sequences,
+        screened_up_to: usize,
+    ) -> Self {
+        let waves = model.streamer.as_ref().map_or(0, |streamer| streamer.shared.waves());
+        Self { model, deal, sequences, screened_up_to, waves }
+    }
 }
 
 /// The sequences of a pass, whatever owns them.
@@ -49,7 +65,7 @@ impl<T: Borrow<Sequence> + Sync> Sequences for &[T] {
     }
 }
 
-struct Worker<'a, 'job> {
+pub(crate) struct Worker<'a, 'job> {
     pass: &'a Pass<'a>,
     model: &'a Model,
     kernels: Kernels,
@@ -62,7 +78,12 @@ struct Worker<'a, 'job> {
     supply: Supply<'a>,
 }
 
-pub(crate) fn run(pass: &Pass<'_>, seat: &mut Seat<'_>, scratch: &mut Scratch) {
+pub(crate) fn run(
+    pass: &Pass<'_>,
+    seat: &mut Seat<'_>,
+    scratch: &mut Scratch,
+    work: impl FnOnce(&mut Worker<'_, '_>),
+) {
     let (model, mut stopwatch) = (pass.model, std::mem::take(&mut scratch.stopwatch));
     scratch.rows.clear();
     scratch.rows.extend(pass.deal.rows_of(seat.index()));
@@ -70,15 +91,43 @@ pub(crate) fn run(pass: &Pass<'_>, seat: &mut Seat<'_>, scratch: &mut Scratch) {
     let team = Team::new(seat, &mut stopwatch, model.kernels);
     let (place, team_size) = team.place();
     let each = model.shards.len() / team_size;
-    let (shards, supply) = (place * each..(place + 1) * each, Supply::new(model));
-    Worker { pass, model, kernels: model.kernels, team, shards, own, s: scratch, supply }.forward();
+    let (shards, supply) = (place * each..(place + 1) * each, Supply::new(pass));
+    work(&mut Worker {
+        pass,
+        model,
+        kernels: model.kernels,
+        team,
+        shards,
+        own,
+        s: scratch,
+        supply,
+    });
+    stopwatch.switch(None);
     scratch.stopwatch = stopwatch;
 }
 
 impl<'a> Worker<'a, '_> {
-    fn forward(&mut self) {
+    pub fn forward(&mut self) {
         self.embed();
-        for (index, step) in self.model.steps.iter().enumerate() {
+        self.steps(0..self.model.steps.len());
+        self.head();
+    }
+
+    /// Takes `residual` through some feed-forward steps, and leaves all of it in this worker's own.
+    #[cfg(feature = "gpu")]
+    pub fn continue_from(&mut self, residual: &[f32], steps: Range<usize>) {
+        let (width, s) = (self.model.spec.width, &mut *self.s);
+        let rows =
+            s.arrays[Array::Residual].chunks_exact_mut(s.strides.residual).take(s.rows.len());
+        rows.zip(residual.chunks_exact(width))
+            .for_each(|(own, given)| own[..width].copy_from_slice(given));
+        self.steps(steps);
+        self.need(Array::Residual);
+        self.need(Array::Hidden);
+    }
+
+    fn steps(&mut self, steps: Range<usize>) {
+        for (index, step) in steps.clone().zip(&self.model.steps[steps]) {
             let is_last_mixer = index == self.model.last_mixer;
             self.await_step(index);
             match step {
@@ -90,8 +139,6 @@ impl<'a> Worker<'a, '_> {
             }
             self.supply.leave_step(index);
         }
-        self.head();
-        self.team.stopwatch.switch(None);
     }
 
     fn begin(&mut self, phase: Phase) {

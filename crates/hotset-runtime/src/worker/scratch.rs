@@ -6,7 +6,10 @@ use hotset_format::{DType, FeedForward};
 use hotset_kernels::{Attended, BLOCK, TILE_ROWS};
 use hotset_plan::HEAD_PANEL;
 
-use super::team::{Arrays, LABEL_WORDS};
+use super::{
+    Results,
+    team::{Arrays, LABEL_WORDS},
+};
 use crate::{
     MAX_BEST, MAX_ROWS, buffer::Buffer, model::Model, packer::Packer, pass::Row,
     profile::Stopwatch, ranking::Ranking,
@@ -58,22 +61,13 @@ pub(crate) struct Scratch {
     pub stopwatch: Stopwatch,
 }
 
-/// A worker's part of each output.
-pub(crate) struct Results {
-    pub best: Vec<Ranking>,
-    /// A whole vocabulary for each output, of which the worker's rows are filled.
-    pub logits: Buffer<f32>,
-    /// For each output and head panel, the largest logit and the sum of exponentials under it.
-    pub exp_sums: Buffer<[f32; 2]>,
-    /// The logit of each output's next token, where the worker owns it.
-    pub next_logits: Vec<f32>,
-    pub hidden: Buffer<f32>,
-    pub all_finite: bool,
-    /// How many rows of the head the screen failed to rule out in the last pass.
-    pub exact_rows: usize,
-}
-
 impl Scratch {
+    /// A row of the residual stream, and some padding.
+    #[cfg(feature = "gpu")]
+    pub fn residual(&self, row: usize) -> &[f32] {
+        &self.arrays[super::Array::Residual][row * self.strides.residual..]
+    }
+
     /// Also returns the words that an outbox must hold.
     pub fn new(model: &Model) -> io::Result<(Self, usize)> {
         let (spec, workers) = (&model.spec, model.plan.workers.len());
@@ -130,15 +124,7 @@ impl Scratch {
             bounds: Buffer::new(SCREEN_BATCH * vocab)?,
             seeds: std::array::from_fn(|_| Ranking::new()),
             tiles: Buffer::new(model.head_layout().matrix_bytes(HEAD_PANEL, spec.width))?,
-            results: Results {
-                best: (0..MAX_ROWS).map(|_| Ranking::new()).collect(),
-                logits: Buffer::new(MAX_ROWS * spec.vocab)?,
-                exp_sums: Buffer::new(MAX_ROWS * vocab / HEAD_PANEL)?,
-                next_logits: vec![0.0; MAX_ROWS],
-                hidden: Buffer::new(MAX_ROWS * spec.width)?,
-                all_finite: true,
-                exact_rows: 0,
-            },
+            results: Results::new(spec)?,
             stopwatch: Stopwatch::default(),
         };
         Ok((scratch, (projected + hidden_rows + residual).max(thresholds) + LABEL_WORDS))

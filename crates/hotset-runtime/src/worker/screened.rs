@@ -133,7 +133,7 @@ impl Worker<'_, '_> {
                     .sequences
                     .get(row.sequence)
                     .mask(band.start, &mut s.bounds[index * stride..][tokens.clone()]);
-                let penalty = self.pass.penalty_for(*row);
+                let penalty = self.pass.sequences.get(row.sequence).penalty_at(row.position);
                 let lowered = |token, bound: f32| penalty(token, bound + offset) - offset;
                 s.seeds[index].offer_all(
                     kernels,
@@ -153,8 +153,10 @@ impl Worker<'_, '_> {
             (self.model, self.kernels, self.bounds_stride(), &mut *self.s);
         let (row, (planes, words)) = (s.rows[row], planes(model));
         let (format, cols) = ((model.plan.head.dtype, model.head_layout()), model.spec.width);
-        let (inputs, penalty) =
-            (&s.encoded[index * planes * words..][..planes * words], self.pass.penalty_for(row));
+        let (inputs, penalty) = (
+            &s.encoded[index * planes * words..][..planes * words],
+            self.pass.sequences.get(row.sequence).penalty_at(row.position),
+        );
         let tile = &mut s.tiles[..format.1.tile_bytes(cols)];
         s.chosen.iter().take(TILE_ROWS).for_each(|&token| prefetch(screen.exact_row(token)));
         for tokens in s.chosen.chunks(TILE_ROWS) {

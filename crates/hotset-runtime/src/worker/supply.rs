@@ -1,22 +1,22 @@
 //! A worker's dealings with the streamer. For a resident model, they do nothing.
 #![allow(unsafe_code)]
 
-use super::Worker;
-use crate::{model::Model, profile::Phase, stream::Shared};
+use super::{Pass, Worker};
+use crate::{profile::Phase, stream::Shared};
 
 pub(super) struct Supply<'a> {
     pub streamer: Option<&'a Shared>,
     /// The matrices of the current step or expert.
     pub unit: &'a [u8],
     must_leave: bool,
-    /// The waves of experts that this worker has asked for.
+    /// The last wave of experts that this worker has asked for.
     waves: usize,
 }
 
 impl<'a> Supply<'a> {
-    pub fn new(model: &'a Model) -> Self {
-        let streamer = model.streamer.as_ref().map(|streamer| &*streamer.shared);
-        Self { streamer, unit: &[], must_leave: false, waves: 0 }
+    pub fn new(pass: &Pass<'a>) -> Self {
+        let streamer = pass.model.streamer.as_ref().map(|streamer| &*streamer.shared);
+        Self { streamer, unit: &[], must_leave: false, waves: pass.waves }
     }
 
     #[inline]

@@ -32,6 +32,12 @@ pub fn checkpoint(kind: &str, vocab: usize, seed: u64) -> Checkpoint {
     Checkpoint::synthetic(&config, seed).unwrap()
 }
 
+/// Rounded activations flip near ties among a few random experts, far more than among trained ones.
+pub fn dtypes_for_gates(checkpoint: &Checkpoint) -> &'static [DType] {
+    let routes = ["mixtral", "deepseek_v3"].contains(&checkpoint.spec().family);
+    if routes { &DType::WRITABLE[..2] } else { &DType::WRITABLE }
+}
+
 pub fn pure(dtype: DType) -> Precision {
     Precision { dtype: Some(dtype), head_dtype: Some(dtype) }
 }

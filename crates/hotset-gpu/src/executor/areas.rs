@@ -1,0 +1,169 @@
+//! Where each array lies in the work buffer, and so what a model needs beside its weights.
+
+use hotset_format::{FeedForward, Mixer, ModelSpec};
+use hotset_kernels::{BLOCK, KV_PAGE};
+
+/// Outputs that go through the head together.
+pub(super) const HEAD_BATCH: usize = 16;
+
+/// What an [`Executor`](super::Executor) is made for.
+#[derive(Clone, Copy, Debug)]
+pub struct Sizes {
+    /// The most tokens in a pass.
+    pub rows: usize,
+    /// Pages of [`KV_PAGE`] positions, for all sequences together.
+    pub pages: usize,
+    /// Logits in a [`Panel`](super::Panel).
+    pub panel: usize,
+    /// The bytes in the longest tile of any matrix.
+    pub longest_tile: usize,
+    /// The size of each of the two host buffers that uploads go through.
+    pub stage_bytes: usize,
+}
+
+/// An array with a row for each token, or for each choice of an expert.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Area {
+    pub start: u32,
+    pub stride: u32,
+}
+
+impl Area {
+    /// The same rows, from `column` on.
+    pub fn from(self, column: usize) -> Self {
+        Self { start: self.start + column as u32, ..self }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Areas {
+    pub residual: Area,
+    /// Each rotary embedding's cosines and sines.
+    pub turns: Area,
+    pub table: Area,
+    pub page_lists: u32,
+    /// A mixer's projections, a router's logits, or a product that has a norm.
+    pub projected: Area,
+    /// Latent attention's queries and key, and then its sums.
+    pub latent: [Area; 2],
+    pub mixed: Area,
+    pub hidden: Area,
+    pub choices: u32,
+    pub shares: u32,
+    pub lists: u32,
+    pub slots: u32,
+    pub routed: Area,
+    pub results: Area,
+    /// For each output, its row; and for each, the two words that a summary asks for.
+    pub outputs: [u32; 2],
+    pub logits: Area,
+    pub summaries: Area,
+    pub words: usize,
+    pub encoded_bytes: usize,
+}
+
+impl Areas {
+    pub fn new(spec: &ModelSpec, Sizes { rows, pages, panel, .. }: Sizes) -> Self {
+        let (mut hidden, mut routed, mut experts, mut active) = (0, 0, 0, 0);
+        for layer in &spec.layers {
+            match layer.feed_forward {
+                FeedForward::Dense { hidden: own } => hidden = own.max(hidden),
+                FeedForward::Experts { hidden: own, count, active: used, shared, .. } => {
+                    (routed, experts, active) =
+                        (own.max(routed), count.max(experts), used.max(active));
+                    hidden = shared.unwrap_or(0).max(hidden);
+                }
+            }
+        }
+        let queries = spec.heads * spec.head_dim;
+        let (projected, latent, mixed) = match spec.latent {
+            Some(own) => {
+                let before = own.query_rank.unwrap_or(0) + spec.head_dim;
+                (
+                    before + spec.heads * own.query_dim(),
+                    queries + spec.head_dim,
+                    spec.heads * own.value_dim,
+                )
+            }
+            None => (queries + 2 * spec.kv_heads * spec.head_dim, 0, queries),
+        };
+        let convolves =
+            spec.layers.iter().any(|layer| matches!(layer.mixer, Mixer::Convolution { .. }));
+        let projected = projected.max(experts).max(if convolves { 3 } else { 1 } * spec.width);
+
+        let blocks = |cols: usize| cols.div_ceil(BLOCK);
+        let of_heads =
+            spec.latent.map_or(0, |own| spec.heads * blocks(own.rank.max(own.plain_dim)));
+        let widest =
+            blocks(projected.max(mixed).max(hidden)).max(active * blocks(routed)).max(of_heads);
+        let mut words = 0;
+        let mut area = |count: usize, stride: usize| {
+            words += count * stride;
+            Area { start: (words - count * stride) as u32, stride: stride as u32 }
+        };
+        Self {
+            residual: area(rows, spec.width),
+            turns: area(rows, spec.ropes.iter().map(|rope| rope.dims).sum()),
+            table: area(rows, 3),
+            page_lists: area(pages, 1).start,
+            projected: area(rows, projected),
+            latent: [area(rows, latent), area(rows, latent)],
+            mixed: area(rows, mixed.max(spec.width)),
+            hidden: area(rows, 2 * hidden),
+            choices: area(rows, active).start,
+            shares: area(rows, active).start,
+            lists: area(rows + 1, experts).start,
+            slots: area(experts, 1).start,
+            routed: area(rows * active, 2 * routed),
+            results: area(rows * active, spec.width),
+            outputs: [area(HEAD_BATCH, 1).start, area(HEAD_BATCH, 2).start],
+            logits: area(HEAD_BATCH, spec.vocab),
+            summaries: area(HEAD_BATCH, 4 * spec.vocab.div_ceil(panel)),
+            encoded_bytes: rows * widest * 11 * 16,
+            words,
+        }
+    }
+}
+
+/// The bytes in a page of each layer: the attending ones first, and then the convolutions.
+pub(super) fn page_bytes(spec: &ModelSpec) -> Vec<usize> {
+    let attending =
+        spec.layers.iter().filter(|layer| matches!(layer.mixer, Mixer::Attention { .. })).count();
+    let pairs = spec.head_dim.div_ceil(2);
+    let head_words = 2 * pairs + 2 * KV_PAGE * (1 + pairs);
+    let words = |layer: usize| {
+        if layer < attending { spec.kv_heads * head_words } else { KV_PAGE * spec.width }
+    };
+    (0..spec.layers.len()).map(|layer| 4 * words(layer)).collect()
+}
+
+/// The GPU memory that a model needs beside its weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Footprint {
+    /// Whatever the number of tokens.
+    pub fixed: u64,
+    /// For each token of a pass.
+    pub row: u64,
+    /// For each page of the KV cache.
+    pub page: u64,
+    /// The most tokens in a pass, and the most pages, that the adapter's buffers can hold.
+    pub most: [usize; 2],
+}
+
+impl Footprint {
+    /// For an adapter whose buffers hold `binding_bytes`.
+    pub fn new(spec: &ModelSpec, panel: usize, binding_bytes: u64) -> Self {
+        let pages = page_bytes(spec);
+        let most_pages = (binding_bytes as usize / pages.iter().max().unwrap_or(&1)).min(1 << 16);
+        let bytes = |rows| {
+            let areas = Areas::new(
+                spec,
+                Sizes { rows, pages: most_pages, panel, longest_tile: 0, stage_bytes: 0 },
+            );
+            (4 * areas.words + areas.encoded_bytes) as u64
+        };
+        let (fixed, row) = (bytes(0), bytes(1) - bytes(0));
+        let most = [(binding_bytes.saturating_sub(fixed) / row) as usize, most_pages];
+        Self { fixed, row, page: pages.iter().sum::<usize>() as u64, most }
+    }
+}
