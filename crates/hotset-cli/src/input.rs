@@ -55,6 +55,7 @@ impl TextArgs {
 pub struct Text {
     name: String,
     reader: Box<dyn BufRead>,
+    after_cr: bool,
     /// Follows the reading. It is hidden until someone gives it a place.
     pub progress: ProgressBar,
 }
@@ -66,7 +67,12 @@ impl Text {
             .utf8_passthru(true)
             .strip_bom(true)
             .build(progress.wrap_read(bytes));
-        Self { name: name.to_string(), reader: Box::new(BufReader::new(decoded)), progress }
+        Self {
+            name: name.to_string(),
+            reader: Box::new(BufReader::new(decoded)),
+            after_cr: false,
+            progress,
+        }
     }
 
     pub fn stdin() -> Self {
@@ -85,22 +91,29 @@ impl Text {
     }
 
     pub fn whole(mut self) -> Result<String> {
-        let bytes = self.read_up_to(None)?;
+        let bytes = self.read_up_to(false)?;
         self.decode(bytes)
     }
 
-    /// Without its line ending; `None` after the last. The inner error is of this line alone.
+    /// Without its line ending, which is LF, CRLF or CR; `None` after the last. The inner error is
+    /// of this line alone.
     pub fn line(&mut self) -> Result<Option<Result<String>>> {
-        let bytes = self.read_up_to(Some(b'\n'))?;
-        let trimmed = |line: String| line.lines().next().unwrap_or_default().to_owned();
-        Ok((!bytes.is_empty()).then(|| self.decode(bytes).map(trimmed)))
+        let mut bytes = self.read_up_to(true)?;
+        // Looking for the LF any sooner could wait for a line that is not coming.
+        if self.after_cr && bytes == b"\n" {
+            bytes = self.read_up_to(true)?;
+        }
+        let is_past_end = bytes.is_empty();
+        self.after_cr = bytes.pop_if(|last| ends_line(last)) == Some(b'\r');
+        Ok((!is_past_end).then(|| self.decode(bytes)))
     }
 
-    fn read_up_to(&mut self, delimiter: Option<u8>) -> Result<Vec<u8>> {
+    fn read_up_to(&mut self, end_of_line: bool) -> Result<Vec<u8>> {
         let (mut bytes, mut reader) = (Vec::new(), self.reader.by_ref().take(LONGEST_TEXT + 1));
-        let read = match delimiter {
-            Some(delimiter) => reader.read_until(delimiter, &mut bytes),
-            None => reader.read_to_end(&mut bytes),
+        let read = if end_of_line {
+            read_line(&mut reader, &mut bytes)
+        } else {
+            reader.read_to_end(&mut bytes)
         };
         if read.with_context(|| format!("cannot read {}", self.name))? as u64 > LONGEST_TEXT {
             bail!(
@@ -116,4 +129,18 @@ impl Text {
         String::from_utf8(bytes)
             .with_context(|| format!("{} is not UTF-8; save it as that", self.name))
     }
+}
+
+fn ends_line(byte: &u8) -> bool {
+    matches!(byte, b'\n' | b'\r')
+}
+
+fn read_line(reader: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<usize> {
+    while !line.last().is_some_and(ends_line) {
+        let Some(part) = reader.fill_buf()?.split_inclusive(ends_line).next() else { break };
+        line.extend(part);
+        let len = part.len();
+        reader.consume(len);
+    }
+    Ok(line.len())
 }

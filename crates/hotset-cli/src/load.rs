@@ -6,7 +6,7 @@ use std::{
     sync::Mutex,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use clap::builder::FalseyValueParser;
 use hotset::{CpuList, DType, Device, Download, Isa, Location, Model, Options};
@@ -109,17 +109,19 @@ impl ModelArgs {
         Ok(model)
     }
 
-    /// Loads a draft on the same workers as `model`, and in the dtypes that were asked for.
+    /// Loads a draft on the same workers as `model`, in the dtypes that were asked for, and within the
+    /// memory that the model can spare.
     pub fn open_draft(&self, name: &Path, model: &Model) -> Result<Model> {
-        let workers = &model.info().plan.workers;
+        let (plan, workers) = (&model.info().plan, &model.info().plan.workers);
         let cores: Option<CpuList> = workers.iter().map(|worker| worker.cpu).collect();
-        Ok(self
-            .placed()
+        self.placed()
+            .ram(plan.tiers.ram.map(|ram| ram.budget.saturating_sub(plan.unspent_bytes())))
             .cores(cores)
             .threads(workers.len())
             .dtype(self.dtype)
             .head_dtype(self.head_dtype)
-            .open(name)?)
+            .open(name)
+            .context("cannot load the draft beside the model")
     }
 }
 

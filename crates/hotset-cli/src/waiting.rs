@@ -24,7 +24,7 @@ pub fn with_progress<T>(model: &Model, work: impl FnOnce() -> T) -> T {
             let now = model.reads().unwrap_or(before);
             let (read, seconds) = (size(now.bytes - before.bytes), start.elapsed().as_secs());
             let message = format!(
-                "reading the model: step {} of {steps}, {read} in {seconds} s",
+                "at step {} of {steps}, with {read} read from disk in {seconds} s",
                 now.step + 1
             );
             if io::stderr().is_terminal() {

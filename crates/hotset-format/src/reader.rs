@@ -1,9 +1,9 @@
 //! Reading tensors with system calls. Unlike a mapping, those fail with an error and not a signal,
 //! and take no more memory than one buffer.
 
-use std::{ops::Range, sync::Arc};
+use std::{io, ops::Range, sync::Arc};
 
-use hotset_topology::os::{Region, SECTOR};
+use hotset_topology::os::{HUGE_PAGE, Region, SECTOR};
 
 use crate::{Error, Result, storage::Storage};
 
@@ -16,9 +16,13 @@ pub struct Reader {
 }
 
 impl Reader {
-    /// Reads past the page cache, where the file system allows it.
-    pub fn uncached() -> Self {
-        Self { buffer: None, uncached: true }
+    /// Reads past the page cache, where the file system allows it. It takes the memory for fetches
+    /// of `bytes` now.
+    pub fn uncached(bytes: usize) -> io::Result<Self> {
+        // A device reads fastest into huge pages.
+        let mut buffer = Region::dense((bytes + 2 * SECTOR).next_multiple_of(HUGE_PAGE))?;
+        buffer.fill(0);
+        Ok(Self { buffer: Some(Arc::new(Storage::Read(buffer))), uncached: true })
     }
 
     /// Storage that holds `span` of `storage`, and the offset in `storage` of its first byte.
@@ -35,9 +39,7 @@ impl Reader {
         let buffer = match &mut self.buffer {
             Some(buffer) => buffer,
             none => {
-                // A device reads fastest into huge pages, but they take long to clear.
-                let reserve = if self.uncached { Region::dense } else { Region::sparse };
-                let region = reserve(len.next_power_of_two());
+                let region = Region::sparse(len.next_power_of_two());
                 none.insert(Arc::new(Storage::Read(
                     region.map_err(Error::io("read", file.path()))?,
                 )))

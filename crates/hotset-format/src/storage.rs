@@ -4,7 +4,6 @@
 use std::{
     fs::{File, Metadata},
     io,
-    ops::Range,
     path::{Path, PathBuf},
     sync::{Arc, OnceLock},
 };
@@ -92,18 +91,6 @@ impl Storage {
             Self::Owned(bytes) => bytes,
             Self::Read(buffer) => buffer,
         }
-    }
-
-    /// Takes `range` out of this process's resident memory. It is read again if it is needed.
-    pub fn release(&self, range: Range<usize>) {
-        #[cfg(unix)]
-        if let Self::Mapped(map, _) = self {
-            let advice = memmap2::UncheckedAdvice::DontNeed;
-            // SAFETY: the pages of a read-only file mapping come back with the same contents.
-            let _ = unsafe { map.unchecked_advise_range(advice, range.start, range.len()) };
-        }
-        #[cfg(not(unix))]
-        let _ = range;
     }
 }
 

@@ -116,7 +116,7 @@ fn any_band_is_scaled_and_rounded_once_whatever_the_blocks() {
             assert_eq!(tensor.dtype(), DType::BF16);
             for (dtype, first) in DType::WRITABLE.into_iter().zip([0, 6, 3, 1, 5]) {
                 let [band, exact] = [tensor, &exact].map(|all| all.slice(first..weight.rows));
-                let fetched = band.fetch(&mut Reader::uncached()).unwrap();
+                let fetched = band.fetch(&mut Reader::uncached(0).unwrap()).unwrap();
                 for found in [band, fetched] {
                     let [found, expected] = [&found, &exact].map(|t| t.to_dtype(dtype).to_values());
                     assert!(found == expected, "{weight:?} {dtype} {block:?}");

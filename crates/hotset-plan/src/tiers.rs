@@ -59,6 +59,19 @@ impl Ram {
     }
 }
 
+impl Plan {
+    /// What its engine may yet take, once loaded, to answer a short prompt. Another model in the same
+    /// process must leave it that.
+    pub fn unspent_bytes(&self) -> u64 {
+        let weights = match &self.tiers.disk {
+            Some(disk) => disk.stream.least_bytes(),
+            None => 2 * self.head.total_bytes(),
+        };
+        let kv = self.total(|worker| worker.kv_bytes) * self.context.min(4 * KV_PAGE) as u64;
+        weights + kv + self.tiers.pass_rows as u64 * self.tiers.row_bytes
+    }
+}
+
 /// Keeps `plan` in RAM if it fits, and otherwise streams its layers. `unscreened` plans again for
 /// the whole head, which takes less memory than a screen and its exact rows do.
 pub(crate) fn place(

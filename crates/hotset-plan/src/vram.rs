@@ -113,9 +113,11 @@ pub(crate) fn place(request: Request<'_>, mut plan: Plan, card: Card) -> Result<
     let beyond_all = spare.saturating_sub(all.saturating_sub(stream.least_bytes()));
     let (share, context) = match beyond_all > spare / 16 {
         true => (beyond_all / 2, AMPLE_CONTEXT),
+        // Where little of the model fits, a little less matters little.
+        false if all > 8 * spare => (spare / 2, USUAL_CONTEXT),
         false => (spare / 8, USUAL_CONTEXT),
     };
-    let rows = (share / card.row_bytes).min(MAX_ROWS as u64) as usize + LEAST_ROWS;
+    let rows = (share / 2 / card.row_bytes).min(MAX_ROWS as u64) as usize + LEAST_ROWS;
     let rows = rows.min(MAX_ROWS).min(card.most_rows);
     let pages = pages_of(least_context) + (share / card.page_bytes).min(1 << 16) as usize;
     let pages = pages.min(pages_of(context.max(least_context))).min(card.most_pages);

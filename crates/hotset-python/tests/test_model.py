@@ -87,3 +87,13 @@ def test_a_model_pickles_as_its_name_and_options():
     copy = pickle.loads(pickled)
     assert len(pickled) < 1000 and copy.info.context == 99
     assert copy.generate(PROMPT, 20) == model.generate(PROMPT, 20)
+
+
+def test_the_gpu_and_a_budget_are_options(model):
+    on_gpu = hotset.Model("pythia-14m", device="gpu", vram="40M")
+    assert "on the GPU" in on_gpu.info.placement
+    assert on_gpu.generate(PROMPT, 8) == model.generate(PROMPT, 8)
+    with pytest.raises(ValueError, match="needs at least"):
+        hotset.Model("pythia-14m", ram=1 << 20)
+    with pytest.raises(ValueError, match="cpu or gpu"):
+        hotset.Model("pythia-14m", device="cuda")

@@ -57,8 +57,7 @@ impl Engine {
 
     fn scratch_growth(&self, rows: usize) -> u64 {
         let Plan { tiers, workers, .. } = self.plan();
-        let threads = workers.len() + tiers.disk.as_ref().map_or(0, |disk| disk.loaders);
-        let buffers = if self.touched.rows == 0 { threads * HUGE_PAGE } else { 0 };
+        let buffers = if self.touched.rows == 0 { workers.len() * HUGE_PAGE } else { 0 };
         rows.saturating_sub(self.touched.rows) as u64 * tiers.row_bytes + buffers as u64
     }
 

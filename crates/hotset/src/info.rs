@@ -137,8 +137,12 @@ impl Info {
         }
         if weights.ram > 0 {
             // Past a few times the caches, the size no longer matters.
+            let spare = self.plan.tiers.ram.map_or(u64::MAX, |ram| ram.budget - ram.used);
             let caches = self.plan.total(|worker| worker.budget).max(32 << 20);
-            rates.ram = hardware::read_bandwidth(&cpus, weights.ram.min(8 * caches) as usize)?;
+            rates.ram = hardware::read_bandwidth(
+                &cpus,
+                weights.ram.min(8 * caches).min(spare / 2) as usize,
+            )?;
         }
         if let Some(file) = self.file.as_ref().filter(|_| weights.disk > 0) {
             rates.disk =

@@ -77,7 +77,7 @@ impl Sequence {
     pub fn fork(&self) -> Result<Self> {
         Ok(Self {
             model: self.model.clone(),
-            inner: Some(self.inner.as_ref().ok_or_else(lost)?.fork()?),
+            inner: Some(self.model.loaded.scheduler.fork(self.inner.as_ref().ok_or_else(lost)?)?),
         })
     }
 

@@ -33,7 +33,8 @@ pub fn run(args: Args, json: bool) -> Result<()> {
     let tokens = if args.lines {
         score_lines(&model, text, &mut out, json)?
     } else {
-        let score = model.score(text.whole()?)?;
+        let text = text.whole()?;
+        let score = crate::waiting::with_progress(&model, || model.score(text))?;
         if score.logprobs.is_empty() {
             bail!("scoring needs at least two tokens, and the text has {}", score.tokens.len());
         }

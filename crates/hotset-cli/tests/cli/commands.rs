@@ -244,3 +244,16 @@ fn train_writes_a_model_that_generates() {
         "length"
     );
 }
+
+#[test]
+fn lines_may_end_in_any_way() {
+    let folder = workspace();
+    let score = |text: &str| {
+        hotset(folder.path(), "score tiny.gguf --lines --json -f -").lines(text.as_bytes())
+    };
+    let expected = score("one two\n\nthree four\nfive\n");
+    assert_eq!(expected.len(), 4);
+    for ending in ["\r\n", "\r"] {
+        assert_eq!(score(&["one two", "", "three four", "five", ""].join(ending)), expected);
+    }
+}

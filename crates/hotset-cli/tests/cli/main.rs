@@ -4,6 +4,7 @@ mod commands;
 mod completions;
 mod hub;
 mod real_models;
+mod tiers;
 
 use std::{
     io::Write,

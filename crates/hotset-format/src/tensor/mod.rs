@@ -290,9 +290,4 @@ impl Tensor {
         let start = self.offset.wrapping_add(rows.start * self.row_stride);
         start..start + rows.len() * self.row_stride + columns
     }
-
-    /// Stops counting a mapped tensor's pages as this process's memory, once it has been copied.
-    pub fn release(&self) {
-        self.storage.release(self.span());
-    }
 }

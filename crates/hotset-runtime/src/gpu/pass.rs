@@ -1,7 +1,7 @@
 //! One pass on a GPU: each step where its weights are, or with them brought there.
 #![allow(unsafe_code)]
 
-use std::{borrow::BorrowMut, ops::Range};
+use std::{borrow::BorrowMut, ops::Range, sync::atomic::Ordering};
 
 use hotset_format::{Experts, Step};
 use hotset_gpu::{Matrix, Row, Vector};
@@ -122,6 +122,7 @@ impl Device {
 
     fn step(&mut self, model: &Model, index: usize) -> Result<()> {
         let streamer = &*model.streamer.as_ref().expect("a GPU has one").shared;
+        streamer.step.store(index, Ordering::Relaxed);
         let (step, home) = (&self.steps[index], self.homes.held[index].as_ref());
         if let (Step::Experts(experts), Some(router)) = (step, &self.routers[index]) {
             self.executor.step(step, router);

@@ -147,7 +147,7 @@ impl Batch {
         }
     }
 
-    fn admit(&mut self, engine: &Engine) {
+    fn admit(&mut self, engine: &mut Engine) {
         /// How many arrivals may be passed while they wait for a start that they share.
         const MOST_PASSED: usize = 8;
         let mut at = 0;
@@ -203,7 +203,7 @@ impl Batch {
         })
     }
 
-    fn start(&mut self, engine: &Engine, tokens: Tokens, task: Task) -> Result<(Job, Keeper)> {
+    fn start(&mut self, engine: &mut Engine, tokens: Tokens, task: Task) -> Result<(Job, Keeper)> {
         let tokens = match tokens {
             Tokens::Lent(sequence) => {
                 return Ok((Job::new(engine, *sequence, task)?, Keeper::Caller));
@@ -218,6 +218,7 @@ impl Batch {
         if let Some((source, len)) = others.max_by_key(|other| other.1)
             && len >= sequence.computed() + LEAST_SHARED
         {
+            engine.make_room(sequence.growth(len));
             sequence.copy_start(source, len);
         }
         self.reused_tokens += sequence.computed() as u64;

@@ -87,6 +87,14 @@ impl Scheduler {
         Sequence::new(self.0.shape)
     }
 
+    /// An independent copy of `sequence`. Streamed weights give way to it first.
+    pub fn fork(&self, sequence: &Sequence) -> Result<Sequence> {
+        if self.0.streamer.is_some() {
+            self.engine().make_room(self.0.shape.cache.ram_bytes(sequence.computed()) as u64);
+        }
+        sequence.fork()
+    }
+
     /// Whether a sequence of `tokens` stays within its KV memory.
     pub fn fits(&self, tokens: usize) -> bool {
         self.0.shape.cache.resident_bytes(tokens) <= self.0.kv_bytes

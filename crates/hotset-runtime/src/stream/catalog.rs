@@ -110,6 +110,14 @@ impl Catalog {
         self.units[unit].bytes
     }
 
+    /// The stored bytes in the largest band.
+    pub(super) fn longest_read(&self) -> usize {
+        let first_band = |Piece { rows, .. }: &Piece| {
+            rows.slice(0..rows.rows().min(rows.band_rows(BAND_BYTES, TILE_ROWS))).stored_bytes()
+        };
+        self.units.iter().flat_map(|unit| &unit.pieces).map(first_band).max().unwrap_or(0)
+    }
+
     /// The band of `unit` at `cursor`, and the cursor of the next if there is one.
     pub(super) fn band(&self, unit: usize, cursor: Cursor) -> (Band, Option<Cursor>) {
         let pieces = &self.units[unit].pieces;

@@ -11,7 +11,10 @@ mod state;
 
 use std::{
     io,
-    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
+    sync::{
+        Arc, Condvar, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicUsize, Ordering},
+    },
     thread::{self, JoinHandle},
 };
 
@@ -37,7 +40,7 @@ pub struct Reads {
     pub found: u64,
     /// Experts whose reading started on a guess, right or wrong.
     pub guessed: u64,
-    /// The last step that a pass waited for.
+    /// The step that the latest pass has come to.
     pub step: usize,
 }
 
@@ -48,6 +51,8 @@ pub(crate) struct Streamer {
 
 pub(crate) struct Shared {
     pub catalog: Catalog,
+    /// For [`Reads::step`].
+    pub step: AtomicUsize,
     areas: [SharedRegion; 3],
     desk: Mutex<Desk>,
     /// Loaders wait for this.
@@ -84,20 +89,22 @@ impl Streamer {
             area(stream.ring_bytes)?,
             area(most.slots as u64 * stream.slot_bytes)?,
         ];
-        let state = State::new(stream.clone(), &catalog);
+        let (state, longest_read) = (State::new(stream.clone(), &catalog), catalog.longest_read());
         let desk =
             Desk { state, wave: 0, paused: false, closed: false, broken: false, failure: None };
-        let (queued, arrived) = Default::default();
-        let shared = Arc::new(Shared { catalog, areas, desk: Mutex::new(desk), queued, arrived });
+        let (step, queued, arrived) = Default::default();
+        let shared =
+            Arc::new(Shared { catalog, step, areas, desk: Mutex::new(desk), queued, arrived });
         shared.rearrange(lock(&shared.desk), stream.split(0));
 
         let mut streamer = Self { shared, loaders: Vec::new() };
         for _ in 0..disk.loaders {
             let (shared, cpus) = (streamer.shared.clone(), cpus.clone());
+            let packer = Packer::new(kernels, Reader::uncached(longest_read)?, 0);
             streamer.loaders.push(thread::Builder::new().name("hotset-disk".into()).spawn(
                 move || {
                     cpus.map(|cpus| os::confine_to(&cpus));
-                    shared.load_until_closed(kernels);
+                    shared.load_until_closed(packer);
                 },
             )?);
         }
@@ -159,7 +166,7 @@ impl Drop for Streamer {
 
 impl Shared {
     pub fn reads(&self) -> Reads {
-        lock(&self.desk).state.reads
+        Reads { step: self.step.load(Ordering::Relaxed), ..lock(&self.desk).state.reads }
     }
 
     fn pause<'a>(&self, mut desk: MutexGuard<'a, Desk>) -> MutexGuard<'a, Desk> {
@@ -179,9 +186,8 @@ impl Shared {
         self.queued.notify_all();
     }
 
-    fn load_until_closed(&self, kernels: Kernels) {
-        let (mut packer, mut desk) =
-            (Packer::new(kernels, Reader::uncached(), 0), lock(&self.desk));
+    fn load_until_closed(&self, mut packer: Packer) {
+        let mut desk = lock(&self.desk);
         while !desk.closed {
             let next = if desk.paused { None } else { desk.state.start_band(&self.catalog) };
             let Some((unit, place, band)) = next else {
@@ -230,7 +236,7 @@ impl Shared {
     /// The slice must not be used after that, nor after the pass.
     pub unsafe fn step(&self, step: usize) -> (&[u8], bool) {
         let mut desk = lock(&self.desk);
-        desk.state.reads.step = step;
+
         loop {
             if let Some(place) = desk.state.present(step) {
                 // SAFETY: a ring keeps a step until every reader has left, and homes change only

@@ -1,6 +1,8 @@
 //! A worker's dealings with the streamer. For a resident model, they do nothing.
 #![allow(unsafe_code)]
 
+use std::sync::atomic::Ordering;
+
 use super::{Pass, Worker};
 use crate::{profile::Phase, stream::Shared};
 
@@ -53,7 +55,11 @@ impl Drop for Supply<'_> {
 impl Worker<'_, '_> {
     #[inline]
     pub(super) fn await_step(&mut self, step: usize) {
-        if let Some(streamer) = self.supply.streamer.filter(|own| own.catalog.bytes(step) > 0) {
+        let Some(streamer) = self.supply.streamer else { return };
+        if self.team.seat.index() == 0 {
+            streamer.step.store(step, Ordering::Relaxed);
+        }
+        if streamer.catalog.bytes(step) > 0 {
             self.begin(Phase::Disk);
             // SAFETY: parts of it do not outlive the step, after which `leave_step` drops it.
             (self.supply.unit, self.supply.must_leave) = unsafe { streamer.step(step) };
