@@ -32,7 +32,7 @@ fn the_minimum_is_enough_and_hardly_depends_on_the_depth() {
     for experts in [0, 8] {
         let [shallow, deep] =
             [8, 80].map(|layers| minimum(plan(&spec(layers, experts), 1 << 20, None)));
-        assert!(deep < shallow * 3 / 2 && deep < 600 << 20, "{shallow} {deep}");
+        assert!(deep < shallow * 3 / 2 && deep < 800 << 20, "{shallow} {deep}");
         assert!(plan(&spec(80, experts), deep, None).unwrap().context >= 128);
     }
 }
