@@ -16,7 +16,7 @@ const DEPENDENCIES: [(&str, &[&str]); 15] = [
     ("hotset-format", &["hotset-topology"]),
     ("hotset-kernels", &[]),
     ("hotset-plan", &["hotset-format", "hotset-kernels", "hotset-topology"]),
-    ("hotset-gpu", &["hotset-format", "hotset-kernels"]),
+    ("hotset-gpu", &["hotset-format", "hotset-kernels", "hotset-plan"]),
     (
         "hotset-runtime",
         &["hotset-format", "hotset-gpu", "hotset-kernels", "hotset-plan", "hotset-topology"],

@@ -51,6 +51,10 @@ impl OpenFile {
                 Ok(0) => return Err(self.changed()),
                 Ok(count) => done += count,
                 Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+                // Some file systems open a file for such reads, and then refuse them.
+                Err(cause) if cause.kind() == io::ErrorKind::InvalidInput && direct.is_some() => {
+                    return self.read(offset, buffer, false);
+                }
                 Err(cause) => return self.check().and(Err(Error::io("read", &self.path)(cause))),
             }
         }

@@ -21,7 +21,7 @@ mod pipelines;
 mod probe;
 
 pub use device::{Adapter, Gpu, Kind, Tuning, adapters};
-pub use executor::{Executor, Footprint, Matrix, Outcome, Panel, Request, Row, Sizes, Vector};
+pub use executor::{Executor, Matrix, Outcome, Panel, Request, Row, Sizes, Vector};
 pub use memory::Weights;
 pub use pages::Pages;
 pub use probe::Bandwidths;
@@ -37,7 +37,9 @@ pub enum Error {
     #[error("{0}; install a Vulkan, Metal or DirectX 12 driver for the GPU, or use --device cpu")]
     Unavailable(String),
     /// The adapter, or the budget, refused an allocation.
-    #[error("the GPU has no room for {0}; raise --vram, or lower --ctx")]
+    #[error(
+        "the GPU has no room for {0}; lower --ctx, or end sequences or programs that hold its memory"
+    )]
     OutOfMemory(&'static str),
     /// The device was reset or removed, or its driver failed.
     #[error("the GPU was lost ({0}); open the model again")]

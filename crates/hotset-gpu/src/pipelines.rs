@@ -8,6 +8,14 @@ use hotset_kernels::KV_PAGE;
 
 use crate::{Gpu, Tuning, parameters::DECLARATIONS};
 
+/// Vectors of 16 bytes in an encoded block.
+pub(crate) const BLOCK_VECTORS: usize = 11;
+
+/// Words in one head's part of a page.
+pub(crate) fn head_words(head_dim: usize) -> usize {
+    2 * head_dim.div_ceil(2) * (1 + KV_PAGE) + 2 * KV_PAGE
+}
+
 /// A shader, with its entry point where it has several.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Shader {
@@ -130,7 +138,8 @@ fn source(shader: Shader, Tuning { threads, shuffled, .. }: Tuning) -> String {
         }
         Shader::Attention { head_dim, .. } => {
             format!(
-                "const HEAD_DIM = {head_dim}u;\n{PAGES}{}",
+                "const HEAD_DIM = {head_dim}u; const HEAD_WORDS = {}u;\n{PAGES}{}",
+                head_words(head_dim),
                 include_str!("shaders/attention.wgsl")
             )
         }
@@ -145,6 +154,7 @@ fn source(shader: Shader, Tuning { threads, shuffled, .. }: Tuning) -> String {
     let across = if shuffled > 1 { "subgroupShuffleXor(x, bit)" } else { "x" };
     format!(
         "const THREADS = {threads}u; const SHUFFLED = {shuffled}u; const PAGE = {KV_PAGE}u;
+        const BLOCK_VECTORS = {BLOCK_VECTORS}u;
         fn across(x: vec4<f32>, bit: u32) -> vec4<f32> {{ return {across}; }}
         {DECLARATIONS}{}{own}",
         include_str!("shaders/common.wgsl")

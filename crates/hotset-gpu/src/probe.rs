@@ -11,7 +11,7 @@ use crate::{Gpu, Result};
 pub struct Bandwidths {
     /// Bytes read and written by a copy within the GPU.
     pub memory: f64,
-    /// A copy from host memory that is ready for it.
+    /// A copy between it and the host's memory.
     pub bus: f64,
 }
 
@@ -23,22 +23,22 @@ impl Gpu {
         let bytes = bytes.min(self.tuning.binding_bytes).min(self.budget / 2).max(64) / 64 * 64;
         let own = || self.buffer(bytes as usize, "a measurement");
         let (source, target) = (own()?, own()?);
+        // Memory that the host can write may lie on the card, so the bus is timed the other way.
         let host = self.raw_buffer(
             bytes,
-            BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC,
+            BufferUsages::MAP_READ | BufferUsages::COPY_DST,
             "a measurement",
         )?;
-        host.unmap();
-        let rate = |source: &wgpu::Buffer| {
+        let rate = |target: &wgpu::Buffer| {
             (0..3).try_fold(0.0, |best: f64, _| {
                 let mut encoder = self.device.create_command_encoder(&Default::default());
                 (0..COPIES)
-                    .for_each(|_| encoder.copy_buffer_to_buffer(source, 0, &target.0, 0, bytes));
+                    .for_each(|_| encoder.copy_buffer_to_buffer(&source.0, 0, target, 0, bytes));
                 let (commands, start) = (encoder.finish(), Instant::now());
                 self.wait(self.queue.submit([commands]))?;
                 Ok(best.max((COPIES * bytes) as f64 / start.elapsed().as_secs_f64()))
             })
         };
-        Ok(Bandwidths { memory: 2.0 * rate(&source.0)?, bus: rate(&host)? })
+        Ok(Bandwidths { memory: 2.0 * rate(&target.0)?, bus: rate(&host)? })
     }
 }

@@ -34,10 +34,10 @@ pub use shard::{HEAD_PANEL, Sharded, layout_of};
 pub use speed::{Forecast, Rates, TierBytes};
 pub use stream::{Split, Stream};
 pub use tiers::{Disk, ROW_CACHE, Ram, Tiers};
-pub use vram::{Card, Vram, is_feed_forward};
+pub use vram::{Card, Footprint, Vram, is_feed_forward};
 
 /// Above any machine's core count.
-pub const MAX_THREADS: usize = 1024;
+const MAX_THREADS: usize = 1024;
 
 /// The most tokens in one pass.
 pub const MAX_ROWS: usize = 256;
@@ -104,7 +104,12 @@ pub enum Error {
         /// The context that this is for.
         context: usize,
     },
-    /// The same for a GPU.
+    /// A GPU's buffers hold no more than this many positions of the model.
+    #[error(
+        "this GPU's buffers hold at most {0} positions of this model; lower --ctx, or use --device cpu"
+    )]
+    SmallBuffers(usize),
+    /// A GPU's budget is too small even for streaming the weights.
     #[error(
         "{} of GPU memory is too little: with {context} positions this model needs at least {}MiB; raise --vram, or lower --ctx or --head-dtype",
         advice::size(*budget), minimum >> 20

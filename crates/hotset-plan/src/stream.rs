@@ -46,6 +46,11 @@ impl Plan {
         moved.map(Sharded::total_bytes).sum()
     }
 
+    /// The same for all the steps.
+    pub(crate) fn layer_bytes(&self) -> u64 {
+        (0..self.steps.len()).map(|step| self.moved_bytes(step)).sum()
+    }
+
     /// The sizes of what no GPU holds, with the smallest ring: one step, and the next as it arrives.
     pub fn stream(&self) -> Stream {
         let steps = &self.steps;

@@ -4,7 +4,7 @@ use hotset_format::{FeedForward, Mixer, ModelSpec};
 use hotset_kernels::KV_PAGE;
 use hotset_topology::os::HUGE_PAGE;
 
-use crate::{Error, MAX_ROWS, Plan, Split, Stream, plan::Request};
+use crate::{Error, MAX_ROWS, Plan, Split, Stream, Vram, plan::Request};
 
 /// Weights give way to a context this long, unless the user names one.
 pub(crate) const USUAL_CONTEXT: usize = 4096;
@@ -99,8 +99,8 @@ pub(crate) fn place(
     let (mut fixed, mut least_weights) = (resident_bytes(spec, &plan, ram), 0);
     if !fits(&plan) {
         let (mut stream, loaders) = (plan.stream(), (2 * plan.workers.len()).clamp(4, 16));
-        let moved: u64 = (0..plan.steps.len()).map(|step| plan.moved_bytes(step)).sum();
-        fixed = (fixed + (loaders * HUGE_PAGE) as u64).saturating_sub(moved);
+
+        fixed = (fixed + (loaders * HUGE_PAGE) as u64).saturating_sub(plan.layer_bytes());
 
         let context = if named_context { wanted } else { wanted.min(KV_PAGE) };
         let least = fixed + LEAST_ROWS as u64 * row_bytes + kv.of(context) + stream.least_bytes();
@@ -120,7 +120,7 @@ pub(crate) fn place(
     plan.tiers.ram = Some(ram);
     plan.tiers.kv_memory = Some(match &plan.vram {
         // One page is kept for guesses.
-        Some(vram) => (vram.pages as u64 - 1) * vram.card.page_bytes,
+        Some(vram) => (vram.pages as u64 - 1) * vram.card.needs.page_bytes,
         None => {
             plan.context = plan.context.min(kv.positions_in(left));
             left
@@ -137,7 +137,8 @@ fn resident_bytes(spec: &ModelSpec, plan: &Plan, ram: Ram) -> u64 {
     let (weights, head) = (plan.total(|worker| worker.weight_bytes), plan.head.total_bytes());
     let weights = match &plan.vram {
         Some(vram) => {
-            weights.saturating_sub(head) + if vram.card.shares_ram { vram.bytes() } else { 0 }
+            let shared = if vram.card.shares_ram { vram.bytes() } else { 0 };
+            weights.saturating_sub(head) + shared + Vram::DRIVER_BYTES + 2 * vram.stage_bytes()
         }
         // Beside a screen are its exact rows, and the whole head if that is asked for too.
         None => weights + if plan.screen.is_some() { 2 * head } else { 0 },

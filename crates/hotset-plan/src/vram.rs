@@ -13,11 +13,9 @@ use crate::{
 /// A GPU's KV cache is reserved at the start, so a longer context than this must be asked for.
 const AMPLE_CONTEXT: usize = 16384;
 
-/// A GPU, and what a model needs of it beside the weights.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Card {
-    /// The bytes of its memory that may be used.
-    pub budget: u64,
+/// What a model needs of a GPU beside its weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Footprint {
     /// Activations, whatever the number of tokens.
     pub fixed_bytes: u64,
     /// Activations, for each token of a pass.
@@ -28,6 +26,15 @@ pub struct Card {
     pub most_rows: usize,
     /// The most pages that they can.
     pub most_pages: usize,
+}
+
+/// A GPU to plan for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Card {
+    /// The bytes of its memory that may be used.
+    pub budget: u64,
+    /// What the model needs of it.
+    pub needs: Footprint,
     /// Whether its memory is the system's, and so counts as the process's.
     pub shares_ram: bool,
     /// Bytes a second across its bus, and at which the CPU reads RAM. Without them, the GPU
@@ -60,6 +67,14 @@ pub struct Vram {
 }
 
 impl Vram {
+    /// What a driver adds to the process as it compiles shaders, which passes do on demand.
+    pub const DRIVER_BYTES: u64 = 48 << 20;
+
+    /// The size of each of the two host buffers that uploads go through.
+    pub fn stage_bytes(&self) -> u64 {
+        (self.reserved_bytes / 8).clamp(1 << 20, 32 << 20)
+    }
+
     /// All the GPU memory that it takes.
     pub fn bytes(&self) -> u64 {
         self.reserved_bytes
@@ -89,18 +104,21 @@ pub(crate) fn place(request: Request<'_>, mut plan: Plan, card: Card) -> Result<
     }
     (plan.head, plan.kv_bounds) = (whole(&plan.head), None);
 
-    let (stream, named_context) = (plan.stream(), request.options.context.is_some());
+    let (stream, needs, named_context) =
+        (plan.stream(), card.needs, request.options.context.is_some());
     let pages_of = |positions: usize| positions.div_ceil(KV_PAGE) + 1;
     let least_context = if named_context { plan.context } else { plan.context.min(KV_PAGE) };
-    if pages_of(least_context) > card.most_pages || card.most_rows < LEAST_ROWS {
-        return Err(Error::Context {
-            asked: least_context,
-            limit: card.most_pages.saturating_sub(1) * KV_PAGE,
-        });
+    if pages_of(least_context) > needs.most_pages || needs.most_rows < LEAST_ROWS {
+        let most = if needs.most_rows < LEAST_ROWS {
+            0
+        } else {
+            needs.most_pages.saturating_sub(1) * KV_PAGE
+        };
+        return Err(Error::SmallBuffers(most));
     }
-    let fixed = card.fixed_bytes + small_bytes(request.spec, &plan) + plan.head.total_bytes();
+    let fixed = needs.fixed_bytes + small_bytes(request.spec, &plan) + plan.head.total_bytes();
     let reserve = |rows: usize, pages: usize| {
-        fixed + rows as u64 * card.row_bytes + pages as u64 * card.page_bytes
+        fixed + rows as u64 * needs.row_bytes + pages as u64 * needs.page_bytes
     };
     let least = reserve(LEAST_ROWS, pages_of(least_context)) + stream.least_bytes();
     let Some(spare) = card.budget.checked_sub(least) else {
@@ -109,7 +127,7 @@ pub(crate) fn place(request: Request<'_>, mut plan: Plan, card: Card) -> Result<
     };
 
     // Weights that fit come first. Otherwise activations and the cache each get a share.
-    let all: u64 = (0..plan.steps.len()).map(|step| plan.moved_bytes(step)).sum();
+    let all = plan.layer_bytes();
     let beyond_all = spare.saturating_sub(all.saturating_sub(stream.least_bytes()));
     let (share, context) = match beyond_all > spare / 16 {
         true => (beyond_all / 2, AMPLE_CONTEXT),
@@ -117,10 +135,10 @@ pub(crate) fn place(request: Request<'_>, mut plan: Plan, card: Card) -> Result<
         false if all > 8 * spare => (spare / 2, USUAL_CONTEXT),
         false => (spare / 8, USUAL_CONTEXT),
     };
-    let rows = (share / 2 / card.row_bytes).min(MAX_ROWS as u64) as usize + LEAST_ROWS;
-    let rows = rows.min(MAX_ROWS).min(card.most_rows);
-    let pages = pages_of(least_context) + (share / card.page_bytes).min(1 << 16) as usize;
-    let pages = pages.min(pages_of(context.max(least_context))).min(card.most_pages);
+    let rows = (share / 2 / needs.row_bytes).min(MAX_ROWS as u64) as usize + LEAST_ROWS;
+    let rows = rows.min(MAX_ROWS).min(needs.most_rows);
+    let pages = pages_of(least_context) + (share / needs.page_bytes).min(1 << 16) as usize;
+    let pages = pages.min(pages_of(context.max(least_context))).min(needs.most_pages);
     plan.context = plan.context.min((pages - 1) * KV_PAGE);
     plan.tiers.pass_rows = rows;
     plan.vram = Some(Vram {
@@ -155,25 +173,24 @@ fn small_bytes(spec: &ModelSpec, plan: &Plan) -> u64 {
 }
 
 impl Plan {
-    /// Chooses anew what its GPU holds, within `budget`, as after an allocation has failed. Returns
-    /// whether that is possible; if not, it holds the least that it can.
-    pub fn hold(&mut self, budget: u64) -> bool {
-        let Some(mut vram) = self.vram.take() else { return false };
+    /// Chooses anew what its GPU holds, within `budget`, as after an allocation has failed. Where
+    /// that is too little, it holds the least that it can.
+    pub fn hold(&mut self, budget: u64) {
+        let Some(mut vram) = self.vram.take() else { return };
         let (stream, room) = (self.stream(), budget.saturating_sub(vram.reserved_bytes));
-        let all: u64 = (0..self.steps.len()).map(|step| self.moved_bytes(step)).sum();
+        let all = self.layer_bytes();
         (vram.held, vram.held_bytes) = (vec![all <= room; self.steps.len()], all);
         (vram.bay_bytes, vram.slots) = (0, 0);
         if all > room {
             self.hold_part(&mut vram, &stream, room.max(stream.least_bytes()));
         }
-        let fits = vram.bytes() <= budget;
+
         self.vram = Some(vram);
         let stream = self.stream();
         if let Some(disk) = &mut self.tiers.disk {
             let room = disk.stream.bytes(disk.split);
             (disk.split, disk.stream) = (stream.split(room), stream);
         }
-        fits
     }
 
     fn hold_part(&self, vram: &mut Vram, stream: &Stream, room: u64) {
@@ -215,6 +232,13 @@ impl Plan {
         }
         groups.sort_by_key(|steps| (kind(steps), spread(steps[0])));
         groups
+    }
+
+    /// Whether the CPU takes any step of decoding from a GPU.
+    pub fn decodes_on_cpu(&self) -> bool {
+        let is_left = |(index, step)| is_feed_forward(step) && !self.holds(index);
+        self.vram.as_ref().is_some_and(|vram| vram.decodes_on_cpu)
+            && self.steps.iter().enumerate().any(is_left)
     }
 
     /// Whether the matrices of `step` stay on a GPU.

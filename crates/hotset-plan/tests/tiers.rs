@@ -1,7 +1,7 @@
 //! Plans for models that do not fit.
 
 use hotset_format::{DType, ModelSpec};
-use hotset_plan::{Card, Error, Options, Plan, Ram, is_feed_forward};
+use hotset_plan::{Card, Error, Footprint, Options, Plan, Ram, is_feed_forward};
 use hotset_topology::Machine;
 
 fn spec(layers: usize, experts: usize) -> ModelSpec {
@@ -56,17 +56,14 @@ fn more_memory_means_less_disk_and_the_kept_steps_are_spread_out() {
 #[test]
 fn a_gpu_holds_attention_first_and_stays_within_its_budget() {
     let card = |budget, bus_and_ram| {
-        let (fixed_bytes, row_bytes, page_bytes) = (3 << 20, 1 << 19, 17 << 20);
-        Some(Card {
-            budget,
-            fixed_bytes,
-            row_bytes,
-            page_bytes,
+        let needs = Footprint {
+            fixed_bytes: 3 << 20,
+            row_bytes: 1 << 19,
+            page_bytes: 17 << 20,
             most_rows: 999,
             most_pages: 999,
-            shares_ram: false,
-            bus_and_ram,
-        })
+        };
+        Some(Card { budget, needs, shares_ram: false, bus_and_ram })
     };
     for spec in [spec(32, 0), spec(32, 8)] {
         let least = minimum(plan(&spec, 8 << 30, card(1, None)));

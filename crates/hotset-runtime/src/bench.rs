@@ -100,6 +100,10 @@ impl Engine {
         }
         let plan = self.plan();
         self.shape.check_len(work.depth.saturating_add(work.tokens).max(work.prompt_tokens))?;
+        let needed = (work.batch * self.kv_bytes(work.depth + work.tokens)) as u64;
+        if work.batch > 1 && plan.tiers.kv_memory.is_some_and(|most| needed > most) {
+            return Err(Error::Invalid("the KV caches of this batch do not fit the memory allowed; lower --batch, or raise --ram".into()));
+        }
         let cpus: Vec<usize> = plan.workers.iter().filter_map(|worker| worker.cpu).collect();
         let kv_bytes =
             plan.total(|w| w.kv_bytes) as f64 * (work.depth as f64 + work.tokens as f64 / 2.0);

@@ -31,7 +31,7 @@ pub(crate) struct CacheShape {
 impl CacheShape {
     pub fn new(spec: &ModelSpec, plan: &Plan) -> Self {
         let (context, gpu_page_bytes) =
-            (plan.context, plan.vram.as_ref().map(|own| own.card.page_bytes as usize));
+            (plan.context, plan.vram.as_ref().map(|own| own.card.needs.page_bytes as usize));
         let taps = spec.layers.iter().filter_map(|layer| match layer.mixer {
             Mixer::Convolution { taps } => Some(taps),
             Mixer::Attention { .. } => None,
@@ -47,6 +47,10 @@ impl CacheShape {
             context,
             gpu_page_bytes,
         }
+    }
+
+    pub fn is_on_gpu(&self) -> bool {
+        self.gpu_page_bytes.is_some()
     }
 
     pub fn layout(&self) -> KvLayout {

@@ -13,9 +13,8 @@ use crate::{
     pass::{Deal, Request, Want},
     pool::{Pool, SharedPool},
     ranking::Ranking,
-    screen::{Basis, Screen, ScreenShard},
     sequence::Shape,
-    shard::{Item, Shard},
+    shard::Shard,
     stream::{Catalog, Streamer},
     worker::{self, Pass, Results, Scratch},
 };
@@ -31,13 +30,15 @@ pub struct Engine {
     pub(crate) device: Option<Box<crate::gpu::Device>>,
     /// The screen serves rows that want at most this many logits. It is lowered where the screen
     /// turns out to rule out too little.
-    screened_up_to: usize,
+    pub(crate) screened_up_to: usize,
     /// What the screen has lately cost beyond the whole head, in readings of that.
-    screen_debt: f64,
+    pub(crate) screen_debt: f64,
     /// Whether the next token is chosen straight from the file's head, as the first is: that takes
     /// a fraction of the time that finding memory for a screen or a packed head does.
     pub(crate) reads_stored_head: bool,
     pub(crate) touched: Touched,
+    /// Whether the last pass was of [decoding](Sequence::is_decoding) rows.
+    pub(crate) is_decoding: bool,
 }
 
 impl Engine {
@@ -58,6 +59,7 @@ impl Engine {
             reads_stored_head: plan.tiers.disk.is_none()
                 && checkpoint.tensor(&plan.head.weight).dtype() == plan.head.dtype,
             touched: Touched::default(),
+            is_decoding: false,
             shape: Shape::new(checkpoint.spec(), plan),
             #[cfg(feature = "gpu")]
             device: None,
@@ -128,44 +130,6 @@ impl Engine {
         made.into_iter().flatten().collect()
     }
 
-    /// A generation needs only the screen and scoring only the head, so each is built on demand.
-    fn prepare_for(&mut self, want: Want) -> Result<()> {
-        if self.plan().vram.is_some() {
-            return Ok(());
-        }
-        let screened = matches!(want, Want::Best { count, .. } if count <= self.screened_up_to);
-        if let Some(shape) = self.plan().screen.filter(|_| screened && self.model.screen.is_none())
-        {
-            let states = self.sample_hidden_states()?;
-            let basis = Basis::new(&self.model, shape, states)?;
-            let shards =
-                self.on_each_worker(|worker| ScreenShard::build(&self.model, &basis, worker))?;
-            self.model.screen = Some(Screen::new(&self.model, basis, shards));
-        } else if !screened && want != Want::Hidden && self.model.head.is_empty() {
-            let head = [Item::Matrix(self.plan().head.clone())];
-            self.model.head =
-                self.on_each_worker(|worker| Shard::load(&self.model, &head, None, worker))?;
-        }
-        Ok(())
-    }
-
-    /// The final states for a run of arbitrary tokens, taken from the frequent ones.
-    fn sample_hidden_states(&mut self) -> Result<Vec<Vec<f32>>> {
-        let (count, common) = (self.plan().context.min(16), self.spec().vocab.min(2000));
-        let mut sequence = self.sequence()?;
-        sequence.request = Request { count, outputs: count, want: Want::Hidden };
-        let token = |index: usize| ((260 + index * index * 7) % common) as u32;
-        sequence.push(&(0..count).map(token).collect::<Vec<_>>())?;
-        self.pass(&mut [sequence])?;
-        let width = self.spec().width;
-        let state = |output| {
-            self.scratch[self.deal.workers_of(output).start].results.hidden[output * width..]
-                [..width]
-                .to_vec()
-        };
-        Ok((0..count).map(state).collect())
-    }
-
     /// Computes each sequence's request, at most the plan's rows in all. The outputs stay with the
     /// workers until the next pass.
     pub(crate) fn pass<F: BorrowMut<Sequence> + Sync>(
@@ -210,7 +174,7 @@ impl Engine {
 
         let outcome = self.run(sequences, screened_up_to);
         self.model.streamer.as_mut().map_or(Ok(()), Streamer::end).and(outcome)?;
-        let failures = self.scratch.iter_mut().filter_map(|scratch| scratch.packer.failure.take());
+        let failures = self.scratch.iter_mut().filter_map(|scratch| scratch.results.failure.take());
         if let Some(failure) = failures.last() {
             return Err(failure.into());
         }
@@ -244,35 +208,6 @@ impl Engine {
             worker::run(&pass, seat, scratch, |worker| worker.forward())
         });
         Ok(())
-    }
-
-    /// Whether no later pass has the head to prepare.
-    pub(crate) fn has_head(&self) -> bool {
-        self.model.screen.is_some() || !self.model.head.is_empty() || self.plan().vram.is_some()
-    }
-
-    /// Gives the screen up for this many logits, if its exact rows cost more than it saves.
-    fn judge_screen(&mut self, outputs: usize, wanted: usize) {
-        /// How far the screen may fall behind, in readings of the whole head. That is about what
-        /// packing the head would cost.
-        const PATIENCE: f64 = 8.0;
-        let (Some(screen), ModelSpec { vocab, width, .. }) = (self.plan().screen, self.spec())
-        else {
-            return;
-        };
-        let whole = self.model.head_layout().matrix_bytes(*vocab, *width) as f64;
-        // In bytes streamed: a gathered row is packed before it is multiplied, and is seldom in cache.
-        let stream_speed = if self.plan().cached_positions().is_some() { 3.0 } else { 1.0 };
-        let row_cost = stream_speed * (600.0 + 4.0 * whole / *vocab as f64);
-        let exact_rows: usize = self.scratch.iter().map(|scratch| scratch.results.exact_rows).sum();
-        let cost = (outputs * screen.bytes(*vocab, *width)) as f64 + exact_rows as f64 * row_cost;
-        self.screen_debt = (self.screen_debt + cost / whole - outputs as f64).max(-PATIENCE);
-        if self.screen_debt > PATIENCE {
-            (self.screened_up_to, self.screen_debt) = (wanted - 1, 0.0);
-        }
-        if self.screened_up_to == 0 {
-            self.model.screen = None;
-        }
     }
 
     /// Merges the workers' best logits of a [`Want::Best`] output.

@@ -93,7 +93,7 @@ impl Generator {
     }
 
     pub fn guess(&mut self, sequence: &mut Sequence) -> Result<()> {
-        if sequence.pending() == 1 {
+        if sequence.pending() == 1 && (sequence.decoded_from.is_none() || sequence.is_decoding()) {
             let guess = self.speculator.guess(sequence.tokens(), self.tokens_left - 1)?;
             sequence.push(guess)?;
             self.guessed = guess.len();

@@ -141,12 +141,13 @@ impl Job {
     pub fn new(engine: &Engine, mut sequence: Sequence, task: Task) -> Result<Self> {
         task.check(sequence.tokens().len())?;
         let positions = task.positions(sequence.tokens().len());
-        sequence.recompute_from(positions.start);
+        sequence.keep_prompt(positions.start);
         sequence.allowed.clear();
         let (mut output, mut end) = (Output::with_capacity(FAIR_ROWS), None);
         let work = match task {
             Task::Generate(settings, hooks) => {
                 let mut generator = Generator::new(engine, &sequence, settings, hooks)?;
+                sequence.decoded_from = engine.plan().decodes_on_cpu().then_some(positions.end);
                 end = generator.steer(&mut sequence, &mut output).transpose();
                 Work::Generate(Box::new(generator))
             }
@@ -162,6 +163,13 @@ impl Job {
         Ok(job)
     }
 
+    /// The memory that it takes: its KV cache, and its copies of whole rows of logits.
+    pub(crate) fn bytes(&self) -> usize {
+        let has_rows = matches!(&self.work, Work::Generate(own) if own.want() == Want::Logits);
+        let on_cpu = has_rows && !self.sequence.shape.cache.is_on_gpu();
+        self.sequence.cache_bytes() + if on_cpu { 24 * self.sequence.shape.vocab } else { 0 }
+    }
+
     pub(crate) fn generates(&self) -> bool {
         matches!(self.work, Work::Generate(_))
     }
@@ -170,7 +178,14 @@ impl Job {
     pub(crate) fn rows_wanted(&self) -> usize {
         match &self.work {
             _ if self.end.is_some() => 0,
-            Work::Generate(_) => self.sequence.pending(),
+            Work::Generate(_) => {
+                let prompt = self
+                    .sequence
+                    .decoded_from
+                    .unwrap_or(0)
+                    .saturating_sub(self.sequence.computed());
+                if prompt > 0 { prompt } else { self.sequence.pending() }
+            }
             Work::Read(positions, ..) => positions.end - self.sequence.computed(),
         }
     }
@@ -244,7 +259,12 @@ impl Engine {
             // A pass that still has the head to prepare says nothing about later ones.
             start = (self.has_head() && generator.speculator.is_on()).then(Instant::now);
         }
-        if divide_rows(jobs, self.plan().tiers.pass_rows) == 0 {
+        // Rows for different devices take turns, so that each goes where it would go alone.
+        let is_waiting = |decodes| {
+            jobs.iter().any(|job| job.rows_wanted() > 0 && job.sequence.is_decoding() == decodes)
+        };
+        self.is_decoding = is_waiting(true) && !(self.is_decoding && is_waiting(false));
+        if divide_rows(jobs, self.plan().tiers.pass_rows, self.is_decoding) == 0 {
             return;
         }
         match (self.pass(jobs), jobs) {
@@ -278,12 +298,14 @@ impl Engine {
 }
 
 /// Sets each job's request, and returns the rows of them all.
-fn divide_rows(jobs: &mut [Job], most: usize) -> usize {
+fn divide_rows(jobs: &mut [Job], most: usize, is_decoding: bool) -> usize {
+    let wanted =
+        |job: &Job| if job.sequence.is_decoding() == is_decoding { job.rows_wanted() } else { 0 };
     let fair = (most / jobs.len().max(1)).clamp(1, FAIR_ROWS);
-    let promised: usize = jobs.iter().map(|job| job.rows_wanted().min(fair)).sum();
+    let promised: usize = jobs.iter().map(|job| wanted(job).min(fair)).sum();
     let (mut spare, mut rows) = (most.saturating_sub(promised), 0);
     for job in jobs {
-        let count = job.rows_wanted().min(fair + spare).min(most - rows);
+        let count = wanted(job).min(fair + spare).min(most - rows);
         job.request(count);
         (spare, rows) = (spare - count.saturating_sub(fair), rows + count);
     }

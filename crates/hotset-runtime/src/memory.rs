@@ -1,7 +1,7 @@
 //! Keeping the process within its budget. The streamed weights get what everything else leaves, so
 //! they give way as KV caches grow, whoever owns those.
 
-use hotset_plan::Plan;
+use hotset_plan::{Plan, Vram};
 use hotset_topology::os::{self, HUGE_PAGE};
 
 use crate::{Engine, Sequence, pass::Want};
@@ -25,8 +25,8 @@ impl Engine {
                 if sequence.request.want == Want::Logits { sequence.request.outputs } else { 0 };
             growth += sequence.growth(sequence.computed() + sequence.request.count);
         }
-        // The logits are copied for the caller too.
-        let new_logits = logit_rows.saturating_sub(self.touched.logit_rows) + logit_rows;
+        // Each sampler has copies of a row, and the caller may get one.
+        let new_logits = 6 * logit_rows.saturating_sub(self.touched.logit_rows) + logit_rows;
         self.make_room(
             growth + self.scratch_growth(rows) + (4 * new_logits * self.spec().vocab) as u64,
         );
@@ -35,9 +35,7 @@ impl Engine {
 
     /// Fits the streamed weights to what is left once `growth` more bytes have been taken.
     pub(crate) fn make_room(&mut self, growth: u64) {
-        /// A driver compiles shaders as passes first need them.
-        const FOR_DRIVER: u64 = 48 << 20;
-        let for_driver = self.plan().vram.as_ref().map_or(0, |_| FOR_DRIVER);
+        let for_driver = self.plan().vram.as_ref().map_or(0, |_| Vram::DRIVER_BYTES);
         let (tiers, set_aside) = (&self.model.plan.tiers, self.touched.set_aside + for_driver);
         let (Some(streamer), Some(ram)) = (&mut self.model.streamer, tiers.ram) else { return };
         streamer.fit(|held| {

@@ -1,10 +1,29 @@
 //! From a file's rows to tiles.
 
-use std::array::from_fn;
+use std::{array::from_fn, ops::Range};
 
 use hotset_format::{DType, Reader, Result, Tensor, Unpacked};
 use hotset_kernels::{Codes, Kernels, Layout, Rows, TILE_ROWS, prefetch};
 use hotset_plan::layout_of;
+
+/// The rows of `tensor` from `first` on that a read of about `bytes` takes, and where their tiles lie.
+pub(crate) fn band_at(
+    tensor: &Tensor,
+    dtype: DType,
+    first: usize,
+    bytes: usize,
+) -> (Tensor, Range<usize>) {
+    let end = tensor.rows().min(first + tensor.band_rows(bytes, TILE_ROWS));
+    let before = |row| layout_of(dtype).matrix_bytes(row, tensor.cols());
+    (tensor.slice(first..end), before(first)..before(end))
+}
+
+/// All of `tensor`, in bands that stay in the L2 cache.
+pub(crate) fn bands(tensor: &Tensor, dtype: DType) -> impl Iterator<Item = (Tensor, Range<usize>)> {
+    const BYTES: usize = 256 << 10;
+    let firsts = (0..tensor.rows()).step_by(tensor.band_rows(BYTES, TILE_ROWS));
+    firsts.map(move |first| band_at(tensor, dtype, first, BYTES))
+}
 
 #[derive(Debug)]
 pub(crate) struct Packer {
@@ -12,19 +31,12 @@ pub(crate) struct Packer {
     /// The last tile's rows, if they have blocks.
     pub unpacked: [Unpacked; TILE_ROWS],
     reader: Reader,
-    /// Why a pass could not read the rows that it needed.
-    pub failure: Option<hotset_format::Error>,
 }
 
 impl Packer {
     /// Packing rows of up to `cols` allocates nothing.
     pub fn new(kernels: Kernels, reader: Reader, cols: usize) -> Self {
-        Self {
-            kernels,
-            reader,
-            unpacked: from_fn(|_| Unpacked::with_capacity(cols)),
-            failure: None,
-        }
+        Self { kernels, reader, unpacked: from_fn(|_| Unpacked::with_capacity(cols)) }
     }
 
     /// Packs every row of `tensor` as `dtype`, and shows each to `inspect` if it has blocks.
@@ -35,15 +47,8 @@ impl Packer {
         tiles: &mut [u8],
         mut inspect: impl FnMut(&Unpacked),
     ) -> Result<()> {
-        /// Few enough to stay in the L2 cache.
-        const BAND_BYTES: usize = 256 << 10;
-        let band = tensor.band_rows(BAND_BYTES, TILE_ROWS);
-        let band_bytes = layout_of(dtype).matrix_bytes(band, tensor.cols());
-        for (first, tiles) in (0..).step_by(band).zip(tiles.chunks_mut(band_bytes)) {
-            let rows = tensor.slice(first..tensor.rows().min(first + band));
-            self.pack_band(&rows, dtype, tiles, &mut inspect)?;
-        }
-        Ok(())
+        bands(tensor, dtype)
+            .try_for_each(|(rows, own)| self.pack_band(&rows, dtype, &mut tiles[own], &mut inspect))
     }
 
     /// The same with a single read.

@@ -60,6 +60,9 @@ pub struct Sequence {
     pub(crate) request: Request,
     /// A bit for each id that may come next; empty if any may.
     pub(crate) allowed: Vec<u32>,
+    /// The first position that was computed as decoding, which the CPU may take from a GPU. Their
+    /// roundings differ, so a prompt never carries on from there.
+    pub(crate) decoded_from: Option<usize>,
     tokens: Buffer<u32>,
     len: usize,
     computed: usize,
@@ -77,6 +80,7 @@ impl Sequence {
             cache: Cache::new(shape.cache)?,
             request: Request::NONE,
             allowed: Vec::new(),
+            decoded_from: None,
             tokens: Buffer::new(shape.context)?,
             len: 0,
             computed: 0,
@@ -134,6 +138,7 @@ impl Sequence {
         let mut copy = Self::new(self.shape)?;
         copy.push(self.tokens())?;
         copy.copy_start(self, self.computed);
+        copy.decoded_from = self.decoded_from;
         Ok(copy)
     }
 
@@ -144,7 +149,8 @@ impl Sequence {
 
     /// How many of `tokens` it has computed, and can carry on from.
     pub(crate) fn reusable_len(&self, tokens: &[u32]) -> usize {
-        let len = self.common_len(tokens).min(self.computed);
+        let len =
+            self.common_len(tokens).min(self.computed).min(self.decoded_from.unwrap_or(usize::MAX));
         if self.shape.cache.can_rewind(self.furthest, len) { len } else { 0 }
     }
 
@@ -210,6 +216,11 @@ impl Sequence {
         self.computed
     }
 
+    /// Whether its next position is one that the CPU takes from a GPU.
+    pub(crate) fn is_decoding(&self) -> bool {
+        self.decoded_from.is_some_and(|first| self.computed >= first)
+    }
+
     pub(crate) fn pending(&self) -> usize {
         self.len - self.computed
     }
@@ -218,6 +229,12 @@ impl Sequence {
         self.computed += count;
         self.furthest = self.furthest.max(self.computed);
         self.touched = self.touched.max(self.computed);
+    }
+
+    /// Keeps the work on its first `len` positions, as far as a prompt can carry on from it.
+    pub(crate) fn keep_prompt(&mut self, len: usize) {
+        let decoded_from = self.decoded_from.take();
+        self.recompute_from(len.min(decoded_from.unwrap_or(len)));
     }
 
     /// Makes `position` pending again. A convolution that has forgotten it starts over.

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use common::*;
 use hotset_format::{Checkpoint, DType, Precision, Tensor};
-use hotset_gpu::{Footprint, Gpu, Tuning};
+use hotset_gpu::{Gpu, Tuning};
 use hotset_kernels::Kernels;
-use hotset_plan::{Card, HEAD_PANEL, Options, Plan, Ram, Split};
+use hotset_plan::{Card, Footprint, Options, Plan, Ram, Split};
 use hotset_runtime::{Engine, Error, Sampling, Settings, Speculation, Task};
 use hotset_topology::Machine;
 
@@ -24,15 +24,11 @@ fn plan(
     share: f64,
     decodes_on_cpu: bool,
 ) -> Plan {
-    let Footprint { fixed, row, page, most } =
-        Footprint::new(checkpoint.spec(), HEAD_PANEL, gpu.tuning.binding_bytes);
+    let needs = gpu.footprint(checkpoint.spec());
+    let needs = Footprint { most_pages: needs.most_pages.min(40), ..needs };
     let card = Card {
         budget: 1 << 30,
-        fixed_bytes: fixed,
-        row_bytes: row,
-        page_bytes: page,
-        most_rows: most[0],
-        most_pages: most[1].min(40),
+        needs,
         shares_ram: false,
         bus_and_ram: decodes_on_cpu.then_some([1.0, 2.0]),
     };
@@ -92,12 +88,45 @@ fn every_kind_of_model_passes_the_gates_with_the_same_bits_in_every_tier() {
             assert!(found == expected, "{kind}, holding {share}, in chunks of {chunk}");
         }
 
-        let shared = logits(&mut on(&gpu, &checkpoint, precision, 0.3, true), &tokens[..12], 3);
-        let errors =
-            shared.iter().flatten().zip(expected.iter().flatten()).map(|(a, b)| (a - b).abs());
-        let mean = errors.sum::<f32>() / (12.0 * 333.0);
-        assert!(0.0 < mean && mean < 0.03, "{kind} with the CPU: {mean}");
+        // The first token follows the prompt, which is the GPU's.
+        let [alone, shared] = [&mut resident, &mut on(&gpu, &checkpoint, precision, 0.3, true)]
+            .map(|engine| logprobs(engine, &[&tokens[..5]]).remove(0));
+        let differences: Vec<f32> = alone.iter().zip(&shared).map(|(a, b)| (a - b).abs()).collect();
+        assert!(
+            differences[0] == 0.0 && differences[1] < 0.1 && alone != shared,
+            "{kind}: {differences:?}"
+        );
     }
+}
+
+/// Those of the tokens that follow each of `prompts`, in one batch.
+fn logprobs(engine: &mut Engine, prompts: &[&[u32]]) -> Vec<Vec<f32>> {
+    let settings = Settings { max_tokens: Some(8), logprobs: Some(0), ..Settings::default() };
+    let mut jobs: Vec<_> =
+        prompts.iter().map(|prompt| start(engine, prompt, settings.clone())).collect();
+    finish(engine, &mut jobs);
+    jobs.into_iter().map(|job| job.output.logprobs).collect()
+}
+
+#[test]
+fn what_the_cpu_takes_over_depends_on_neither_the_batch_nor_what_was_reused() {
+    let (gpu, checkpoint) = (gpu(), Arc::new(checkpoint(KINDS[0], 333, 6)));
+    let mut engine = on(&gpu, &checkpoint, pure(DType::Q8_0), 0.3, true);
+    let prompts = [tokens(1, 0), tokens(300, 1), tokens(3, 2).repeat(9)];
+    let prompts = prompts.each_ref().map(Vec::as_slice);
+    let alone: Vec<_> =
+        prompts.iter().flat_map(|prompt| logprobs(&mut engine, &[prompt])).collect();
+    assert_eq!(logprobs(&mut engine, &prompts), alone);
+
+    // A conversation carries on from tokens that were decoded.
+    let settings = Settings { max_tokens: Some(8), ..Settings::default() };
+    let mut turn = [start(&engine, prompts[2], settings)];
+    finish(&mut engine, &mut turn);
+    let [hotset_runtime::Job { sequence, .. }] = turn;
+    let (longer, fresh) = ([sequence.tokens(), &[7]].concat(), engine.sequence().unwrap());
+    assert!(
+        last_logits(&mut engine, sequence, &longer).1 == last_logits(&mut engine, fresh, &longer).1
+    );
 }
 
 #[test]

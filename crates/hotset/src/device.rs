@@ -3,10 +3,10 @@
 use std::{fmt, str::FromStr, sync::Arc};
 
 use hotset_format::Checkpoint;
-use hotset_plan::Plan;
+use hotset_plan::Ram;
 use hotset_runtime::Engine;
 
-use crate::{Error, Options, Result};
+use crate::{Error, Info, Options, Result};
 
 /// What computes a model.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -48,9 +48,12 @@ pub(crate) enum Opened {
 impl Opened {
     pub fn new(options: &Options) -> Result<Self> {
         match options.device {
-            Device::Cpu if options.vram.is_some() => {
-                Err(Error::invalid("--vram needs --device gpu"))
+            Device::Cpu if options.vram.is_some() || options.gpu_only => {
+                Err(Error::invalid("--vram and --gpu-only need --device gpu"))
             }
+            Device::Gpu if options.plan.require_cache => Err(Error::invalid(
+                "--require-cache is for the CPU; add --force, or use --device cpu",
+            )),
             Device::Cpu => Ok(Self::Cpu),
             #[cfg(feature = "gpu")]
             Device::Gpu => Ok(Self::Gpu(Box::new(hotset_gpu::Gpu::open()?))),
@@ -61,20 +64,36 @@ impl Opened {
         }
     }
 
+    /// Plans `checkpoint` and loads it.
     pub fn load(
         &self,
         checkpoint: Arc<Checkpoint>,
-        plan: Plan,
         options: &Options,
-    ) -> Result<Engine> {
-        Ok(match self {
-            Self::Cpu => Engine::load(checkpoint, plan, options.kernels()?)?,
+        ram: Option<Ram>,
+    ) -> Result<(Engine, Info)> {
+        let info = Info::new(&checkpoint, options, (self, ram))?;
+        let (plan, kernels) = (info.plan.clone(), options.kernels()?);
+        match self {
+            Self::Cpu => Ok((Engine::load(checkpoint, plan, kernels)?, info)),
             #[cfg(feature = "gpu")]
             Self::Gpu(gpu) => {
-                let mut gpu = (**gpu).clone();
-                gpu.budget = plan.vram.as_ref().map_or(0, |vram| vram.card.budget);
-                Engine::load_on(&gpu, checkpoint, plan, options.kernels()?)?
+                let (mut gpu, vram) =
+                    ((**gpu).clone(), plan.vram.clone().expect("it was planned for a GPU"));
+                gpu.budget = vram.card.budget;
+                match Engine::load_on(&gpu, checkpoint.clone(), plan, kernels) {
+                    // The card has less room than it seemed, even for what never moves.
+                    Err(full @ hotset_runtime::Error::Gpu(hotset_gpu::Error::OutOfMemory(_))) => {
+                        let smaller =
+                            options.clone().vram(vram.bytes().min(8 * vram.reserved_bytes) / 4 * 3);
+                        self.load(checkpoint, &smaller, ram).map_err(|_| full.into())
+                    }
+                    engine => {
+                        let engine = engine?;
+                        let info = info.with_plan(engine.plan());
+                        Ok((engine, info))
+                    }
+                }
             }
-        })
+        }
     }
 }

@@ -1,16 +1,19 @@
 //! Telling the planner of a GPU.
 
 use hotset_format::ModelSpec;
-use hotset_gpu::{Bandwidths, Footprint, Gpu, Kind};
-use hotset_plan::{Card, HEAD_PANEL, Plan};
+use hotset_gpu::{Bandwidths, Gpu, Kind};
+use hotset_plan::{Card, Error::TooLittleRam, Error::TooLittleVram, Plan, Rates};
 use hotset_topology::Machine;
 
-use crate::{Options, Result, hardware};
+use crate::{
+    Error, Options, Result,
+    info::{cpus_of, ram_bandwidth},
+};
 
-/// What the driver and the transfer buffers take of the process's memory.
-const DRIVER_BYTES: u64 = 56 << 20;
+/// Stands for a size that is not known. An allocation that fails will tell.
+const AMPLE: u64 = 1 << 50;
 
-/// Plans with `plan`, a second time if the rates of the bus and of RAM turn out to matter.
+/// Plans with `plan`, again for whatever turns out to need it.
 pub fn plan(
     gpu: &Gpu,
     (spec, machine, options): (&ModelSpec, &Machine, &Options),
@@ -18,36 +21,49 @@ pub fn plan(
     plan: impl Fn(&hotset_plan::Options) -> Result<Plan>,
 ) -> Result<Plan> {
     let shares_ram = gpu.adapter.kind != Kind::Discrete;
-    let spare = planning.ram.map_or(1 << 50, |ram| ram.budget.saturating_sub(ram.used));
-    // Where the size is unknown, an allocation that fails will tell.
-    let own = gpu.adapter.memory.map_or(1 << 50, |bytes| bytes / 8 * 7);
-    let budget = options.vram.unwrap_or(if shares_ram { spare / 2 } else { own });
-    let Footprint { fixed, row, page, most } =
-        Footprint::new(spec, HEAD_PANEL, gpu.tuning.binding_bytes);
-    let mut card = Card {
-        budget,
-        fixed_bytes: fixed,
-        row_bytes: row,
-        page_bytes: page,
-        most_rows: most[0],
-        most_pages: most[1],
+    let spare = planning.ram.map_or(AMPLE, |ram| ram.budget.saturating_sub(ram.used));
+    let own = if shares_ram {
+        spare / 2
+    } else {
+        gpu.adapter.memory.map_or(AMPLE, |bytes| bytes / 8 * 7)
+    };
+    let card = Card {
+        budget: options.vram.unwrap_or(own),
+        needs: gpu.footprint(spec),
         bus_and_ram: None,
         shares_ram,
     };
-    planning.gpu = Some(card);
-    planning.ram.iter_mut().for_each(|ram| ram.used += DRIVER_BYTES + (budget / 16).min(64 << 20));
-    let first = plan(planning)?;
-    if options.gpu_only || (0..first.steps.len()).all(|step| first.holds(step)) {
+    let mut plan_on = |card| {
+        planning.gpu = Some(card);
+        plan(planning)
+    };
+    let first = match plan_on(card) {
+        // Its share of the RAM was only a guess, so what counts is the least that it can do with.
+        Err(Error::Plan(TooLittleRam { .. } | TooLittleVram { .. }))
+            if shares_ram && options.vram.is_none() =>
+        {
+            match plan_on(Card { budget: 0, ..card }) {
+                Err(Error::Plan(TooLittleVram { minimum, .. })) => {
+                    plan_on(Card { budget: minimum, ..card })?
+                }
+                other => other?,
+            }
+        }
+        first => first?,
+    };
+    let Some(vram) =
+        first.vram.as_ref().filter(|vram| !options.gpu_only && vram.held.contains(&false))
+    else {
         return Ok(first);
-    }
+    };
 
-    let cpus: Vec<usize> =
-        machine.cores.iter().map(|core| core.cpu()).take(first.workers.len()).collect();
-    let ram = hardware::read_bandwidth(&cpus, (spare / 4).min(256 << 20) as usize);
-    card.bus_and_ram =
-        Some([bandwidths(gpu, budget.min(spare))?.bus, ram.map_err(hotset_runtime::Error::from)?]);
-    planning.gpu = Some(card);
-    plan(planning)
+    let typical = Rates::typical(&first, machine);
+    let ram = match options.machine {
+        None => ram_bandwidth(&first, &cpus_of(&first, machine), u64::MAX)?,
+        Some(_) => None,
+    };
+    let rates = [bandwidths(gpu, vram.bytes().min(spare))?.bus, ram.unwrap_or(typical.ram)];
+    plan_on(Card { bus_and_ram: Some(rates), ..vram.card })
 }
 
 /// Measured within a small part of `room`.

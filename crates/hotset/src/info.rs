@@ -98,6 +98,7 @@ impl Info {
     }
 
     /// With the plan that an engine ended up with: a GPU may have had less room than it seemed.
+    #[cfg(feature = "gpu")]
     pub(crate) fn with_plan(self, plan: &Plan) -> Self {
         Self {
             placement: Placement::of_gpu(plan).unwrap_or(self.placement),
@@ -128,21 +129,14 @@ impl Info {
     }
 
     fn measure(&self, rates: &mut Rates) -> hotset_runtime::Result<()> {
-        let (cores, weights) = (self.machine.cores.iter().map(Core::cpu), self.plan.weights());
-        let workers = self.plan.workers.iter().zip(cores.cycle());
-        let cpus: Vec<usize> = workers.map(|(worker, other)| worker.cpu.unwrap_or(other)).collect();
+        let (cpus, weights) = (cpus_of(&self.plan, &self.machine), self.plan.weights());
         if weights.cache > 0 {
             rates.cache =
                 hardware::read_bandwidth(&cpus, weights.cache as usize)? / cpus.len() as f64;
         }
-        if weights.ram > 0 {
-            // Past a few times the caches, the size no longer matters.
-            let spare = self.plan.tiers.ram.map_or(u64::MAX, |ram| ram.budget - ram.used);
-            let caches = self.plan.total(|worker| worker.budget).max(32 << 20);
-            rates.ram = hardware::read_bandwidth(
-                &cpus,
-                weights.ram.min(8 * caches).min(spare / 2) as usize,
-            )?;
+        if weights.ram + weights.disk > 0 {
+            rates.ram =
+                ram_bandwidth(&self.plan, &cpus, weights.ram + weights.disk)?.unwrap_or(rates.ram);
         }
         if let Some(file) = self.file.as_ref().filter(|_| weights.disk > 0) {
             rates.disk =
@@ -153,4 +147,24 @@ impl Info {
         }
         Ok(())
     }
+}
+
+/// A CPU for each of the plan's workers.
+pub(crate) fn cpus_of(plan: &Plan, machine: &Machine) -> Vec<usize> {
+    let others = machine.cores.iter().map(Core::cpu).cycle();
+    plan.workers.iter().zip(others).map(|(worker, other)| worker.cpu.unwrap_or(other)).collect()
+}
+
+/// The rate at which `cpus` scan `bytes`, unless the budget allows too small a sample.
+pub(crate) fn ram_bandwidth(
+    plan: &Plan,
+    cpus: &[usize],
+    bytes: u64,
+) -> hotset_runtime::Result<Option<f64>> {
+    // Past a few times the caches, the size no longer matters.
+    let caches = plan.total(|worker| worker.budget).max(16 << 20);
+    let spare = plan.tiers.ram.map_or(u64::MAX, |ram| ram.budget - ram.used - ram.slack());
+    let sample = bytes.min(8 * caches).min(spare / 4 * 3);
+    let is_fair = sample >= bytes.min(2 * caches);
+    Ok(is_fair.then(|| hardware::read_bandwidth(cpus, sample as usize)).transpose()?)
 }

@@ -50,20 +50,14 @@ impl Model {
 
     pub(crate) fn load(source: &Source, options: &Options) -> Result<Self> {
         let device = Opened::new(options)?;
-        let place = (&device, options.memory());
+        let ram = options.memory();
         let read_text = || {
             let text = source.text()?;
             let (start_token, end_tokens, sampling) =
                 (text.start_token, text.end_tokens.clone(), text.sampling);
             Ok::<_, Error>((start_token, end_tokens, sampling, Tokenizer::new(text)))
         };
-        let pack = || {
-            let checkpoint = Arc::new(source.checkpoint()?);
-            let info = Info::new(&checkpoint, options, place)?;
-            let engine = device.load(checkpoint, info.plan.clone(), options)?;
-            let info = info.with_plan(engine.plan());
-            Ok::<_, Error>((engine, info))
-        };
+        let pack = || device.load(Arc::new(source.checkpoint()?), options, ram);
         let (packed, text) = thread::scope(|scope| {
             let text = scope.spawn(read_text);
             (pack(), text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))

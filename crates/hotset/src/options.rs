@@ -86,7 +86,7 @@ impl Options {
     }
 
     /// Has a GPU compute every step, so that logits do not depend on [`Self::vram`]. By default the
-    /// CPU takes some steps of decoding, where it reads their weights faster than the bus carries them.
+    /// CPU takes some steps of generating, where it reads their weights faster than the bus carries them.
     pub fn gpu_only(mut self, only: bool) -> Self {
         self.gpu_only = only;
         self

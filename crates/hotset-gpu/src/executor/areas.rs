@@ -3,6 +3,13 @@
 use hotset_format::{FeedForward, Mixer, ModelSpec};
 use hotset_kernels::{BLOCK, KV_PAGE};
 
+use hotset_plan::{Footprint, HEAD_PANEL};
+
+use crate::{
+    Gpu,
+    pipelines::{BLOCK_VECTORS, head_words},
+};
+
 /// Outputs that go through the head together.
 pub(super) const HEAD_BATCH: usize = 16;
 
@@ -13,8 +20,6 @@ pub struct Sizes {
     pub rows: usize,
     /// Pages of [`KV_PAGE`] positions, for all sequences together.
     pub pages: usize,
-    /// Logits in a [`Panel`](super::Panel).
-    pub panel: usize,
     /// The bytes in the longest tile of any matrix.
     pub longest_tile: usize,
     /// The size of each of the two host buffers that uploads go through.
@@ -63,7 +68,7 @@ pub(super) struct Areas {
 }
 
 impl Areas {
-    pub fn new(spec: &ModelSpec, Sizes { rows, pages, panel, .. }: Sizes) -> Self {
+    pub fn new(spec: &ModelSpec, Sizes { rows, pages, .. }: Sizes) -> Self {
         let (mut hidden, mut routed, mut experts, mut active) = (0, 0, 0, 0);
         for layer in &spec.layers {
             match layer.feed_forward {
@@ -118,8 +123,8 @@ impl Areas {
             results: area(rows * active, spec.width),
             outputs: [area(HEAD_BATCH, 1).start, area(HEAD_BATCH, 2).start],
             logits: area(HEAD_BATCH, spec.vocab),
-            summaries: area(HEAD_BATCH, 4 * spec.vocab.div_ceil(panel)),
-            encoded_bytes: rows * widest * 11 * 16,
+            summaries: area(HEAD_BATCH, 4 * spec.vocab.div_ceil(HEAD_PANEL)),
+            encoded_bytes: rows * widest * BLOCK_VECTORS * 16,
             words,
         }
     }
@@ -129,41 +134,36 @@ impl Areas {
 pub(super) fn page_bytes(spec: &ModelSpec) -> Vec<usize> {
     let attending =
         spec.layers.iter().filter(|layer| matches!(layer.mixer, Mixer::Attention { .. })).count();
-    let pairs = spec.head_dim.div_ceil(2);
-    let head_words = 2 * pairs + 2 * KV_PAGE * (1 + pairs);
     let words = |layer: usize| {
-        if layer < attending { spec.kv_heads * head_words } else { KV_PAGE * spec.width }
+        if layer < attending {
+            spec.kv_heads * head_words(spec.head_dim)
+        } else {
+            KV_PAGE * spec.width
+        }
     };
     (0..spec.layers.len()).map(|layer| 4 * words(layer)).collect()
 }
 
-/// The GPU memory that a model needs beside its weights.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Footprint {
-    /// Whatever the number of tokens.
-    pub fixed: u64,
-    /// For each token of a pass.
-    pub row: u64,
-    /// For each page of the KV cache.
-    pub page: u64,
-    /// The most tokens in a pass, and the most pages, that the adapter's buffers can hold.
-    pub most: [usize; 2],
-}
-
-impl Footprint {
-    /// For an adapter whose buffers hold `binding_bytes`.
-    pub fn new(spec: &ModelSpec, panel: usize, binding_bytes: u64) -> Self {
-        let pages = page_bytes(spec);
+impl Gpu {
+    /// What `spec` needs here beside its weights.
+    pub fn footprint(&self, spec: &ModelSpec) -> Footprint {
+        let (pages, binding_bytes) = (page_bytes(spec), self.tuning.binding_bytes);
         let most_pages = (binding_bytes as usize / pages.iter().max().unwrap_or(&1)).min(1 << 16);
         let bytes = |rows| {
             let areas = Areas::new(
                 spec,
-                Sizes { rows, pages: most_pages, panel, longest_tile: 0, stage_bytes: 0 },
+                Sizes { rows, pages: most_pages, longest_tile: 0, stage_bytes: 0 },
             );
             (4 * areas.words + areas.encoded_bytes) as u64
         };
-        let (fixed, row) = (bytes(0), bytes(1) - bytes(0));
-        let most = [(binding_bytes.saturating_sub(fixed) / row) as usize, most_pages];
-        Self { fixed, row, page: pages.iter().sum::<usize>() as u64, most }
+        let (fixed_bytes, row_bytes) = (bytes(0), bytes(1) - bytes(0));
+        let most_rows = (binding_bytes.saturating_sub(fixed_bytes) / row_bytes) as usize;
+        Footprint {
+            fixed_bytes,
+            row_bytes,
+            page_bytes: pages.iter().sum::<usize>() as u64,
+            most_rows,
+            most_pages,
+        }
     }
 }

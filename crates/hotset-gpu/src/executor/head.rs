@@ -2,6 +2,8 @@
 
 use bytemuck::{Pod, Zeroable, cast_slice};
 
+use hotset_plan::HEAD_PANEL;
+
 use super::{Area, Executor, HEAD_BATCH, Matrix, Vector, products::Stack};
 use crate::{
     Result, Weights,
@@ -19,7 +21,7 @@ pub enum Request {
     Panels { vocab: usize, token: u32 },
 }
 
-/// A run of [`Sizes::panel`](super::Sizes::panel) logits, reduced.
+/// A run of [`HEAD_PANEL`] logits, reduced.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Panel {
@@ -72,7 +74,7 @@ impl Executor {
                 logits,
                 product,
             );
-            let panel = self.sizes.panel as u32;
+            let panel = HEAD_PANEL as u32;
             let summary = Summary {
                 logits: logits.start,
                 vocab: logits.stride,

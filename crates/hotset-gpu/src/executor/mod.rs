@@ -8,8 +8,8 @@ mod products;
 
 use std::sync::Arc;
 
+pub use areas::Sizes;
 use areas::{Area, Areas, HEAD_BATCH};
-pub use areas::{Footprint, Sizes};
 use bytemuck::cast_slice;
 pub use head::{Outcome, Panel, Request};
 use hotset_format::{DType, Input, ModelSpec, Project, Step};
@@ -184,6 +184,10 @@ impl Executor {
             }
             Step::Project(step) => self.project(step, weights),
             Step::Experts(step) => self.route(step, weights),
+        }
+        // A whole prompt at once could outlast the driver's watchdog.
+        if self.rows > HEAD_BATCH {
+            self.commands.submit();
         }
     }
 

@@ -6,7 +6,7 @@ const PAIRS = (HEAD_DIM + 1u) / 2u;
 const SCALES = 2u * PAIRS;
 const KEYS = SCALES + 2u * PAGE;
 const VALUES = KEYS + PAIRS * PAGE;
-const HEAD_WORDS = VALUES + PAIRS * PAGE;
+const_assert HEAD_WORDS == VALUES + PAIRS * PAGE;
 
 var<workgroup> first_pairs: array<vec2<f32>, PAIRS>;
 var<workgroup> second_pairs: array<vec2<f32>, PAIRS>;
@@ -79,9 +79,8 @@ fn attend(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_ind
         first_pairs[pair] = rotated(p.queries + row * p.stride + own, row, pair) * p.scale;
         second_pairs[pair] = vec2(0.0);
     }
-    workgroupBarrier();
-
-    let end = position_of(row) + 1u;
+    // This is also the barrier before the query is read.
+    let end = uniform_pair(thread, vec2(position_of(row))).x + 1u;
     let start = end - min(end, p.reach);
     var largest = LOWEST;
     var total = 0.0;

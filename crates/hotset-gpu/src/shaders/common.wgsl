@@ -10,7 +10,7 @@
 
 const NONE = 0xffffffffu;
 const LOWEST = -3.0e38;
-const BLOCK_VECTORS = 11u;
+
 
 fn load(at: u32) -> f32 {
     return bitcast<f32>(work[at]);
@@ -18,6 +18,16 @@ fn load(at: u32) -> f32 {
 
 fn save(at: u32, value: f32) {
     work[at] = bitcast<u32>(value);
+}
+
+var<workgroup> agreed: vec2<u32>;
+
+// The same for every thread. Some compilers allow a barrier to depend on memory only through this.
+fn uniform_pair(thread: u32, own: vec2<u32>) -> vec2<u32> {
+    if thread == 0u {
+        agreed = own;
+    }
+    return workgroupUniformLoad(&agreed);
 }
 
 var<workgroup> folded: array<f32, THREADS / SHUFFLED>;

@@ -42,14 +42,19 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     // In mode 1, z is a choice of an expert. In mode 2 it is an expert, with a list of its choices.
     var matrix = group.z;
     var count = p.tokens;
-    if p.mode == 1u {
-        matrix = work[p.lists + group.z];
-        count = 1u;
-    } else if p.mode == 2u {
-        count = work[p.lists + group.z * (p.tokens + 1u)];
-    }
-    if p.slots != NONE {
-        matrix = work[p.slots + matrix];
+    if p.mode != 0u {
+        var own = vec2(group.z, 1u);
+        if p.mode == 1u {
+            own.x = work[p.lists + group.z];
+        } else {
+            own.y = work[p.lists + group.z * (p.tokens + 1u)];
+        }
+        if p.slots != NONE {
+            own.x = work[p.slots + own.x];
+        }
+        let agreed_on = uniform_pair(thread, own);
+        matrix = agreed_on.x;
+        count = agreed_on.y;
     }
     let tile = p.first_tile + group.x;
     // A tile that starts in another buffer wraps around, or lies past this one's share.

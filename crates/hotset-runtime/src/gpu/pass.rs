@@ -11,13 +11,9 @@ use super::{Device, vram};
 use crate::{
     Engine, Result, Sequence,
     model::Model,
-    pass::Want,
     stream::Shared,
     worker::{self, Pass},
 };
-
-/// With more rows than this, arithmetic outweighs the reading of weights on a CPU.
-const MOST_CPU_ROWS: usize = 16;
 
 impl Engine {
     /// Computes the rows that have been dealt.
@@ -47,13 +43,8 @@ impl Engine {
         sequences: &[F],
     ) -> Result<()> {
         device.begin(&self.model, &self.deal.rows, sequences)?;
-        let is_decoding = |own: &Sequence| {
-            own.request.count == own.request.outputs
-                && !matches!(own.request.want, Want::NextLogProb { .. })
-        };
-        let may_use_cpu = vram(self.plan()).decodes_on_cpu
-            && self.deal.rows.len() <= MOST_CPU_ROWS
-            && sequences.iter().map(F::borrow).all(is_decoding);
+        let may_use_cpu =
+            sequences.iter().map(F::borrow).any(|own| own.request.count > 0 && own.is_decoding());
         let mut next = 0;
         while next < device.steps.len() {
             let is_for_cpu = |step: &usize| {
@@ -172,15 +163,8 @@ impl Waves<'_> {
             (self, Vec::new());
         let (count, bytes) = (vram(&model.plan).slots, vram(&model.plan).slot_bytes as usize);
         executor.count_choices(step, &mut uses)?;
-        let (first, rows) = (
-            streamer.catalog.expert(index, 0),
-            uses.iter().sum::<usize>() as f32 / step.active as f32,
-        );
-        let chosen: Vec<_> = (first..)
-            .zip(uses)
-            .filter(|own| own.1 > 0)
-            .map(|(unit, uses)| (unit, uses as f32 / rows.sqrt()))
-            .collect();
+        let first = streamer.catalog.expert(index, 0);
+        let chosen: Vec<_> = (first..).zip(uses).filter(|own| own.1 > 0).collect();
 
         for wave in chosen.chunks(slots.wave_len()) {
             slots.next_wave();

@@ -119,7 +119,7 @@ impl Batch {
     /// How many of the oldest jobs fit the KV memory, and what they take.
     fn fitting(&self) -> (usize, usize) {
         let (mut count, mut total) = (0, 0);
-        for bytes in self.jobs.iter().map(|job| job.sequence.cache_bytes()) {
+        for bytes in self.jobs.iter().map(Job::bytes) {
             if count > 0 && total + bytes > self.kv_bytes {
                 break;
             }
@@ -213,7 +213,7 @@ impl Batch {
         let start = &tokens[..task.positions(tokens.len()).start];
         let mut sequence = self.shelf.take(start).map_or_else(|| engine.sequence(), Ok)?;
         sequence.assign(&tokens)?;
-        sequence.recompute_from(start.len());
+        sequence.keep_prompt(start.len());
         let others = self.sequences().map(|other| (other, other.reusable_len(start)));
         if let Some((source, len)) = others.max_by_key(|other| other.1)
             && len >= sequence.computed() + LEAST_SHARED

@@ -14,11 +14,11 @@
 //! number, `|e| + t |s|`, covers both, and the longest `s` covers any excess.
 
 mod basis;
+mod policy;
 
 use std::ops::Range;
 
-pub(crate) use basis::Basis;
-use basis::{length, underflow};
+use basis::{Basis, length, underflow};
 use bytemuck::cast_slice;
 use hotset_format::{Reader, Unpacked};
 use hotset_kernels::{BLOCK, Codes, Kernels, Layout, Rows, TILE_ROWS, Tiles};

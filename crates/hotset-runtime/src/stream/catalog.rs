@@ -6,7 +6,7 @@ use hotset_format::{Checkpoint, DType, Step, Tensor};
 use hotset_kernels::TILE_ROWS;
 use hotset_plan::layout_of;
 
-use crate::shard::Item;
+use crate::{packer::band_at, shard::Item};
 
 /// Bytes in one read: enough for a disk's full rate, and few enough to be packed from the cache.
 const BAND_BYTES: usize = 1 << 20;
@@ -112,9 +112,8 @@ impl Catalog {
 
     /// The stored bytes in the largest band.
     pub(super) fn longest_read(&self) -> usize {
-        let first_band = |Piece { rows, .. }: &Piece| {
-            rows.slice(0..rows.rows().min(rows.band_rows(BAND_BYTES, TILE_ROWS))).stored_bytes()
-        };
+        let first_band =
+            |piece: &Piece| band_at(&piece.rows, piece.dtype, 0, BAND_BYTES).0.stored_bytes();
         self.units.iter().flat_map(|unit| &unit.pieces).map(first_band).max().unwrap_or(0)
     }
 
@@ -122,14 +121,14 @@ impl Catalog {
     pub(super) fn band(&self, unit: usize, cursor: Cursor) -> (Band, Option<Cursor>) {
         let pieces = &self.units[unit].pieces;
         let Piece { rows, dtype, offset } = &pieces[cursor.piece];
-        let end = rows.rows().min(cursor.row + rows.band_rows(BAND_BYTES, TILE_ROWS));
-        let before = |row| offset + layout_of(*dtype).matrix_bytes(row, rows.cols());
-        let tiles = before(cursor.row)..before(end);
+        let (band, tiles) = band_at(rows, *dtype, cursor.row, BAND_BYTES);
+        let end = cursor.row + band.rows();
         let next = match end < rows.rows() {
             true => Cursor { row: end, ..cursor },
             false => Cursor { piece: cursor.piece + 1, row: 0 },
         };
-        let band = Band { rows: rows.slice(cursor.row..end), dtype: *dtype, tiles };
+        let band =
+            Band { rows: band, dtype: *dtype, tiles: offset + tiles.start..offset + tiles.end };
         (band, (next.piece < pieces.len()).then_some(next))
     }
 }

@@ -98,7 +98,7 @@ impl Streamer {
         shared.rearrange(lock(&shared.desk), stream.split(0));
 
         let mut streamer = Self { shared, loaders: Vec::new() };
-        for _ in 0..disk.loaders {
+        for _ in (0..disk.loaders).filter(|_| stream.least_bytes() > 0) {
             let (shared, cpus) = (streamer.shared.clone(), cpus.clone());
             let packer = Packer::new(kernels, Reader::uncached(longest_read)?, 0);
             streamer.loaders.push(thread::Builder::new().name("hotset-disk".into()).spawn(
@@ -276,7 +276,7 @@ impl Shared {
     pub fn ask(
         &self,
         wave: usize,
-        units: impl DoubleEndedIterator<Item = (usize, f32)> + Clone,
+        units: impl DoubleEndedIterator<Item = (usize, usize)> + Clone,
         guesses: impl Iterator<Item = usize>,
     ) {
         let mut desk = lock(&self.desk);
@@ -301,7 +301,7 @@ impl Shared {
         }
         let state = &mut desk.state;
         for unit in guesses.take(state.slots.wave_len()) {
-            if !state.slots.touch(unit, 0.0) {
+            if !state.slots.touch(unit, 0) {
                 state.admit(unit, true);
             }
         }

@@ -13,6 +13,8 @@ pub(crate) struct Slots {
     scores: Vec<f32>,
     /// What a use adds to a score. It grows, which is cheaper than having every score fade.
     worth: f32,
+    /// The share of that which counts in this pass.
+    share: f32,
     wave: u64,
 }
 
@@ -20,7 +22,7 @@ impl Slots {
     /// For units below `units`, with no slots yet.
     pub fn new(units: usize) -> Self {
         let (held, scores) = (Vec::with_capacity(units), vec![0.0; units]);
-        Self { held, slot_of: vec![None; units], scores, worth: 1.0, wave: 0 }
+        Self { held, slot_of: vec![None; units], scores, worth: 1.0, share: 1.0, wave: 0 }
     }
 
     /// The most experts in a wave, or in a guess: two waves and a guess must fit.
@@ -41,6 +43,7 @@ impl Slots {
     pub fn age(&mut self, tokens: usize) {
         // A long prompt says less about the next token than its length suggests.
         self.worth *= ((tokens as f32).min(HALF_LIFE) / HALF_LIFE).exp2();
+        self.share = (tokens.max(1) as f32).sqrt().recip();
         if self.worth > 1e20 {
             self.scores.iter_mut().for_each(|score| *score /= self.worth);
             self.worth = 1.0;
@@ -54,8 +57,8 @@ impl Slots {
     }
 
     /// Counts `uses` of `unit`, holds it through this wave, and says whether it has a slot.
-    pub fn touch(&mut self, unit: usize, uses: f32) -> bool {
-        self.scores[unit] += uses * self.worth;
+    pub fn touch(&mut self, unit: usize, uses: usize) -> bool {
+        self.scores[unit] += uses as f32 * self.share * self.worth;
         self.slot_of[unit].inspect(|&slot| self.held[slot] = Some((unit, self.wave))).is_some()
     }
 
@@ -96,7 +99,7 @@ mod tests {
     fn the_least_used_goes_first_but_never_within_a_wave_of_its_use() {
         let mut slots = Slots::new(9);
         slots.resize(3, |_| ());
-        for (unit, uses) in [(0, 3.0), (1, 1.0), (2, 2.0)] {
+        for (unit, uses) in [(0, 3), (1, 1), (2, 2)] {
             assert!(!slots.touch(unit, uses));
             assert_eq!(slots.claim(unit, |_| false), Some((unit, None)));
         }
@@ -112,7 +115,7 @@ mod tests {
     fn old_uses_fade() {
         let mut slots = Slots::new(3);
         slots.resize(2, |_| ());
-        for (unit, uses) in [(0, 50.0), (1, 1.0)] {
+        for (unit, uses) in [(0, 50), (1, 1)] {
             (0..3000).for_each(|_| slots.age(1));
             slots.touch(unit, uses);
             slots.claim(unit, |_| false);

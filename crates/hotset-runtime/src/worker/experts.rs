@@ -50,13 +50,11 @@ impl Worker<'_, '_> {
         let wave_len = self.supply.streamer.map_or(u128::BITS as usize, |own| own.wave_len());
         let len_of =
             |routes: &[Route]| groups(routes).take(wave_len).last().map_or(0, |last| last.1.end);
-        let (mut rest, rows) = (&routes[..], self.s.rows.len() as f32);
+        let mut rest = &routes[..];
         while !rest.is_empty() {
             let wave;
             (wave, rest) = rest.split_at(len_of(rest));
-            let uses = wave
-                .chunk_by(|a, b| a.0 == b.0)
-                .map(|own| (own[0].0, own.len() as f32 / rows.sqrt()));
+            let uses = wave.chunk_by(|a, b| a.0 == b.0).map(|own| (own[0].0, own.len()));
             if rest.is_empty() {
                 self.supply.ask(index, uses, (next_step, guesses.iter().copied()));
             } else {

@@ -215,7 +215,7 @@ impl Worker<'_, '_> {
                     let tiles = &mut s.tiles[..layout.matrix_bytes(tokens.len(), cols)];
                     let stored = model.checkpoint.tensor(&head.weight).slice(tokens.clone());
                     if let Err(failure) = s.packer.pack_band(&stored, head.dtype, tiles, |_| ()) {
-                        s.packer.failure = Some(failure);
+                        s.results.failure = Some(failure);
                     }
                     kernels.matmul(Tiles::new(layout, cols, tiles).with_lookahead(0), inputs, out);
                 }

@@ -51,7 +51,7 @@ pub(crate) struct Scratch {
     /// Tokens whose exact logits are about to be computed.
     pub(super) chosen: Vec<usize>,
     pub(super) stored_row: Vec<u8>,
-    pub packer: Packer,
+    pub(super) packer: Packer,
     /// A screen's upper bounds on the logits.
     pub(super) bounds: Buffer<f32>,
     pub(super) seeds: [Ranking; SCREEN_BATCH],

@@ -34,7 +34,7 @@ impl<'a> Supply<'a> {
     pub fn ask(
         &mut self,
         step: usize,
-        experts: impl DoubleEndedIterator<Item = (usize, f32)> + Clone,
+        experts: impl DoubleEndedIterator<Item = (usize, usize)> + Clone,
         (later_step, guesses): (usize, impl Iterator<Item = usize>),
     ) {
         let Some(streamer) = self.streamer else { return };
