@@ -9,7 +9,7 @@ mod report;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use cases::Case;
+use cases::{Case, Work};
 use engines::{Conditions, Peer};
 use report::{Row, Series};
 
@@ -111,6 +111,11 @@ fn measure(
     let rounds = if file_bytes < 250_000_000 { rounds } else { rounds.min(3) };
     let mut series = Vec::new();
     for peer in peers {
+        // Under a cap there is one setting, and trying it takes a minute.
+        if let (Work::Capped(_), &[only]) = (case.work, peer.flag_sets(case.work)) {
+            series.push(Series { engine: peer.name.clone(), flags: Some(only), rates: Vec::new() });
+            continue;
+        }
         let tried = peer
             .flag_sets(case.work)
             .iter()
