@@ -74,6 +74,8 @@ pub fn file_bandwidth(path: &Path, duration: Duration) -> io::Result<f64> {
         while start.elapsed() < duration {
             let chunk = next.fetch_add(1, Ordering::Relaxed) % chunks;
             bytes += read_at(&file, &mut buffer, chunk * HUGE_PAGE as u64)?;
+            // A virtual disk can be twice as fast where no one looks at what it has read.
+            black_box(buffer.iter().step_by(64).fold(0, |all, byte| all ^ byte));
         }
         Ok(bytes)
     };
