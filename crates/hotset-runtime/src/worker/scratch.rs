@@ -54,6 +54,8 @@ pub(crate) struct Scratch {
     pub(super) packer: Packer,
     /// A screen's upper bounds on the logits.
     pub(super) bounds: Buffer<f32>,
+    /// The largest of those in each band.
+    pub(super) peaks: Buffer<f32>,
     pub(super) seeds: [Ranking; SCREEN_BATCH],
     /// Up to a panel of the head, packed for one use.
     pub(super) tiles: Buffer<u8>,
@@ -122,6 +124,7 @@ impl Scratch {
             stored_row: Vec::with_capacity(DType::F32.row_bytes(widest)),
             packer: Packer::new(model.kernels, Default::default(), spec.width),
             bounds: Buffer::new(SCREEN_BATCH * vocab)?,
+            peaks: Buffer::new(SCREEN_BATCH * vocab / TILE_ROWS)?,
             seeds: std::array::from_fn(|_| Ranking::new()),
             tiles: Buffer::new(model.head_layout().matrix_bytes(HEAD_PANEL, spec.width))?,
             results: Results::new(spec)?,

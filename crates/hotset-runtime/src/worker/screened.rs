@@ -60,13 +60,18 @@ impl Worker<'_, '_> {
                 );
             }
             let (shared, output) = (s.seeds[index].threshold(), s.rows[row].output_index());
-            for band in screen.bands(self.shards.clone()) {
+            for (number, band) in screen.bands(self.shards.clone()).enumerate() {
                 let (mut at, end) = (band.start, band.end.min(vocab));
                 // Above minus infinity, which marks the rows that are done.
                 let threshold = (shared.max(self.s.results.best[output].threshold())
                     - offsets[index])
                     .next_down()
                     .max(f32::MIN);
+                // Most bands need not come back into the cache. A peak passes over NaN, but then the
+                // offset is not finite either.
+                if threshold > f32::MIN && self.s.peaks[number * rows.len() + index] < threshold {
+                    continue;
+                }
                 while let Some(found) = kernels
                     .first_reaching(&self.s.bounds[index * stride..][at.min(end)..end], threshold)
                 {
@@ -118,7 +123,11 @@ impl Worker<'_, '_> {
             );
             s.seeds[index].reset(wanted[index].0 + EXTRA_SEEDS);
         }
-        for band in screen.bands(self.shards.clone()) {
+        for (number, band) in screen.bands(self.shards.clone()).enumerate() {
+            if rows.len() == 1 {
+                // The screen has pushed these out of the cache since the last token.
+                kernels.prefetch_to_write(bytemuck::cast_slice(&s.bounds[band.clone()]));
+            }
             let [copy, side] = screen.tiles(band.clone());
             kernels.matmul(copy, for_copy, Output::new(&mut s.bounds[band.start..], stride));
             kernels.matmul(
@@ -133,14 +142,14 @@ impl Worker<'_, '_> {
                     .sequences
                     .get(row.sequence)
                     .mask(band.start, &mut s.bounds[index * stride..][tokens.clone()]);
-                let penalty = self.pass.sequences.get(row.sequence).penalty_at(row.position);
-                let lowered = |token, bound: f32| penalty(token, bound + offset) - offset;
-                s.seeds[index].offer_all(
-                    kernels,
-                    band.start,
-                    &s.bounds[index * stride..][tokens],
-                    lowered,
-                );
+                let (bounds, seeds) = (&s.bounds[index * stride..][tokens], &mut s.seeds[index]);
+                let peak = kernels.largest(bounds);
+                s.peaks[number * rows.len() + index] = peak;
+                if peak >= seeds.threshold() {
+                    let penalty = self.pass.sequences.get(row.sequence).penalty_at(row.position);
+                    let lowered = |token, bound: f32| penalty(token, bound + offset) - offset;
+                    seeds.offer_all(kernels, band.start, bounds, lowered);
+                }
             }
         }
         offsets
