@@ -13,8 +13,9 @@ use super::sync::{
 /// Longer than the usual wait for a worker that is running.
 pub(super) const SPIN: Duration = Duration::from_micros(30);
 /// Waking a sleeper can take as long as several tokens, so for this long a waiter only gives way
-/// to whatever else wants its CPU.
-pub(super) const YIELD: Duration = Duration::from_millis(1);
+/// to whatever else wants its CPU. It outlasts the time slice of a teammate's neighbour: a teammate
+/// that had to wake it would yield meanwhile, and so lose its own slice too.
+pub(super) const YIELD: Duration = Duration::from_millis(8);
 
 /// Keeps a value out of its neighbours' cache lines, and out of the pairs that prefetchers fetch.
 #[derive(Debug, Default)]
