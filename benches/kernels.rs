@@ -4,7 +4,9 @@ use std::{hint::black_box, time::Duration};
 
 use criterion::{BenchmarkId, Criterion, Throughput};
 use hotset_format::DType;
-use hotset_kernels::{Activation, Attended, KV_PAGE, Kernels, KvLayout, Output, TILE_ROWS, Tiles};
+use hotset_kernels::{
+    Activation, Attended, AttentionRoom, KV_PAGE, Kernels, KvLayout, Output, TILE_ROWS, Tiles,
+};
 use hotset_plan::layout_of;
 use hotset_topology::os::Region;
 
@@ -66,6 +68,7 @@ fn attention(criterion: &mut Criterion, kernels: Kernels) {
         group.throughput(Throughput::BytesDecimal(memory.len() as u64)).bench_function(
             name,
             |bencher| {
+                let room = &mut AttentionRoom::default();
                 bencher.iter(|| {
                     let (mut states, mut sums) =
                         ([(); QUERIES].map(|()| Attended::new(0..usize::MAX)), [0.0; QUERIES * 64]);
@@ -79,6 +82,7 @@ fn attention(criterion: &mut Criterion, kernels: Kernels) {
                             &[0.1; QUERIES * 64],
                             &mut states,
                             &mut sums,
+                            room,
                         );
                     }
                     sums

@@ -58,6 +58,7 @@ const UNSAFE: &[&str] = &[
     "hotset-kernels/src/matmul/blocks.rs",
     "hotset-kernels/src/matmul/floats.rs",
     "hotset-kernels/src/matmul/mod.rs",
+    "hotset-kernels/src/matmul/sketches.rs",
     "hotset-kernels/src/memory.rs",
     "hotset-kernels/src/simd/avx2.rs",
     "hotset-kernels/src/simd/avx512.rs",

@@ -86,6 +86,20 @@ impl Attended {
     }
 }
 
+/// Room for [`Kernels::attend`] to work in. What it holds between calls does not matter.
+#[derive(Debug)]
+#[repr(align(64))]
+pub struct AttentionRoom {
+    weights: [[f32; KV_PAGE]; GROUP],
+    strip: [[f32; STRIP]; GROUP],
+}
+
+impl Default for AttentionRoom {
+    fn default() -> Self {
+        Self { weights: [[0.0; KV_PAGE]; GROUP], strip: [[0.0; STRIP]; GROUP] }
+    }
+}
+
 impl Kernels {
     /// Writes the key and value of position `slot` to its key tile and its value row.
     pub fn store_key_value(
@@ -126,11 +140,12 @@ impl Kernels {
         queries: &[f32],
         states: &mut [Attended],
         sums: &mut [f32],
+        room: &mut AttentionRoom,
     ) {
         let size = states.len() * layout.head_dim;
         assert!(page.len() == layout.page_bytes() && queries.len() == size && sums.len() == size);
         let page = Page { layout, first, bytes: page, next };
-        dispatch!(self, |s| page.attend(s, queries, states, sums))
+        dispatch!(self, |s| page.attend(s, queries, states, sums, room))
     }
 }
 
@@ -156,18 +171,21 @@ fn skip(bytes: &[u8], count: usize) -> &[u8] {
     &bytes[count.min(bytes.len())..]
 }
 
-#[repr(align(64))]
-struct Aligned<T>(T);
-
 impl Page<'_> {
     #[inline(always)]
-    fn attend<S: Simd>(self, s: S, queries: &[f32], states: &mut [Attended], sums: &mut [f32]) {
+    fn attend<S: Simd>(
+        self,
+        s: S,
+        queries: &[f32],
+        states: &mut [Attended],
+        sums: &mut [f32],
+        room: &mut AttentionRoom,
+    ) {
         let head_dim = self.layout.head_dim;
         let (group, width) = if S::WIDE { (GROUP, 4) } else { (3, 2) };
         let (key_bytes, value_bytes) =
             (self.layout.key_tile(0).len(), self.layout.value_row(0).len());
-        let mut weights = Aligned([[0.0; KV_PAGE]; GROUP]);
-        let mut strip = Aligned([[0.0; STRIP]; GROUP]);
+        let AttentionRoom { weights, strip } = room;
         let groups = queries.chunks(group * head_dim).zip(sums.chunks_mut(group * head_dim));
         for ((queries, sums), states) in groups.zip(states.chunks_mut(group)) {
             let mut slots = Range { start: KV_PAGE, end: 0 };
@@ -190,28 +208,30 @@ impl Page<'_> {
                     vector_stride: key_bytes,
                     depth: (head_dim, HALVES),
                     next: skip(seen_values, (tile - tiles.start) * KV_TILE * value_bytes),
+                    in_turns: false,
                 };
-                let out = (&mut weights.0.as_flattened_mut()[tile * KV_TILE..], KV_PAGE);
+                let out = (&mut weights.as_flattened_mut()[tile * KV_TILE..], KV_PAGE);
                 product.run(s, width.min(tiles.end - tile), states.len(), out);
             }
 
             let mut decays = [1.0; GROUP];
             for (n, state) in states.iter_mut().enumerate() {
-                decays[n] = self.soften(s, state, tiles.clone(), &mut weights.0[n]);
+                decays[n] = self.soften(s, state, tiles.clone(), &mut weights[n]);
             }
 
             for column in (0..head_dim).step_by(width * LANES) {
                 let product = Product {
-                    rows: (&weights.0.as_flattened()[slots.start..], KV_PAGE),
+                    rows: (&weights.as_flattened()[slots.start..], KV_PAGE),
                     columns: &self.bytes[values + 2 * column..],
                     vector_stride: HALVES,
                     depth: (slots.len(), value_bytes),
                     next: skip(self.next, 2 * column * slots.len()),
+                    in_turns: head_dim <= 2 * LANES,
                 };
                 let vectors = width.min((head_dim - column).div_ceil(LANES));
-                product.run(s, vectors, states.len(), (strip.0.as_flattened_mut(), STRIP));
+                product.run(s, vectors, states.len(), (strip.as_flattened_mut(), STRIP));
                 for (n, sums) in sums.chunks_exact_mut(head_dim).enumerate() {
-                    let added = strip.0[n].as_chunks::<LANES>().0;
+                    let added = strip[n].as_chunks::<LANES>().0;
                     for (sums, added) in sums[column..].chunks_mut(LANES).zip(&added[..vectors]) {
                         s.store(s.fma(s.load(sums), s.splat(decays[n]), s.load(added)), sums);
                     }
@@ -278,6 +298,9 @@ struct Product<'a> {
     depth: (usize, usize),
     /// What to prefetch, at the pace at which the columns are read.
     next: &'a [u8],
+    /// Whether even and odd terms have sums of their own, since a small head's few sums would wait
+    /// for one another. Which of them comes first changes no bit.
+    in_turns: bool,
 }
 
 impl Product<'_> {
@@ -306,43 +329,72 @@ impl Product<'_> {
     /// Inlined into its caller, the loop would lose its registers to the code around it.
     #[inline(never)]
     fn outlined<S: Simd, const T: usize, const N: usize>(&self, s: S, out: (&mut [f32], usize)) {
-        vectorize!(s, self.block::<S, T, N>(s, out))
+        if const { S::WIDE && T <= 2 } && self.in_turns {
+            vectorize!(s, self.block::<S, T, N, 2>(s, out))
+        } else {
+            vectorize!(s, self.block::<S, T, N, 1>(s, out))
+        }
     }
 
     #[inline(always)]
-    fn block<S: Simd, const T: usize, const N: usize>(self, s: S, out: (&mut [f32], usize)) {
+    fn block<S: Simd, const T: usize, const N: usize, const TURNS: usize>(
+        self,
+        s: S,
+        out: (&mut [f32], usize),
+    ) {
         let ((rows, row_stride), (depth, depth_stride)) = (self.rows, self.depth);
         let last_column = (T - 1) * self.vector_stride + (depth - 1) * depth_stride;
         assert!((N - 1) * row_stride + depth <= rows.len());
         assert!(last_column + HALVES <= self.columns.len());
-        let mut sums = [[s.zero(); T]; N];
-        for k in 0..depth {
-            if k * T * HALVES < self.next.len() {
-                for line in 0..T.div_ceil(2) {
-                    prefetch_line(
-                        self.next.as_ptr().wrapping_add(k * T * HALVES + line * CACHE_LINE),
-                    );
-                }
+        let mut sums = [[[s.zero(); T]; N]; TURNS];
+        for round in 0..depth / TURNS {
+            for turn in 0..TURNS {
+                // SAFETY: the term is within the depth that the assertions cover.
+                unsafe { self.add_term(s, round * TURNS + turn, &mut sums[turn]) };
             }
-            let mut columns = [s.zero(); T];
-            for t in 0..T {
-                let offset = t * self.vector_stride + k * depth_stride;
-                // SAFETY: the second assertion covers the largest offset.
-                columns[t] = s.load_f16(unsafe { &*self.columns.as_ptr().add(offset).cast() });
-            }
-            for n in 0..N {
-                // SAFETY: the first assertion covers the largest index.
-                let x = s.splat(unsafe { *rows.get_unchecked(n * row_stride + k) });
-                for t in 0..T {
-                    sums[n][t] = s.fma(x, columns[t], sums[n][t]);
-                }
-            }
+        }
+        if depth % TURNS == 1 {
+            // SAFETY: likewise.
+            unsafe { self.add_term(s, depth - 1, &mut sums[0]) };
         }
         let (out, out_stride) = out;
         for n in 0..N {
             let out = out[n * out_stride..][..T * LANES].as_chunks_mut::<LANES>().0;
             for t in 0..T {
-                s.store(sums[n][t], &mut out[t]);
+                let sum = sums[0][n][t];
+                s.store(
+                    if TURNS == 1 { sum } else { s.add(sum, sums[TURNS - 1][n][t]) },
+                    &mut out[t],
+                );
+            }
+        }
+    }
+
+    /// # Safety
+    /// `N` rows and `T` vectors of columns must have a `k`th term.
+    #[inline(always)]
+    unsafe fn add_term<S: Simd, const T: usize, const N: usize>(
+        &self,
+        s: S,
+        k: usize,
+        sums: &mut [[S::F; T]; N],
+    ) {
+        if k * T * HALVES < self.next.len() {
+            for line in 0..T.div_ceil(2) {
+                prefetch_line(self.next.as_ptr().wrapping_add(k * T * HALVES + line * CACHE_LINE));
+            }
+        }
+        let mut columns = [s.zero(); T];
+        for t in 0..T {
+            let offset = t * self.vector_stride + k * self.depth.1;
+            // SAFETY: the caller's promise.
+            columns[t] = s.load_f16(unsafe { &*self.columns.as_ptr().add(offset).cast() });
+        }
+        for n in 0..N {
+            // SAFETY: the caller's promise.
+            let x = s.splat(unsafe { *self.rows.0.get_unchecked(n * self.rows.1 + k) });
+            for t in 0..T {
+                sums[n][t] = s.fma(x, columns[t], sums[n][t]);
             }
         }
     }

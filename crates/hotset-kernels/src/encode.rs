@@ -1,12 +1,14 @@
 //! Activations into the form that a layout's kernel multiplies.
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
-use half::f16;
 
 use crate::{
     BLOCK, Blocks, Kernels, Layout,
     simd::{LANES, Simd},
 };
+
+/// The bits of a float that keeps `127 / peak` finite.
+pub(crate) const SMALLEST_PEAK: i32 = 1e-35f32.to_bits() as i32;
 
 /// 32 activations as `scale * quads`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -89,12 +91,6 @@ impl Kernels {
             }
         }
     }
-
-    /// Rounds `x` to [`Blocks::FOUR_BIT`] weights, and returns the squared norm of what was lost.
-    pub fn round_to_four_bits(self, x: &[f32], codes: &mut [u8], scales: &mut [u16]) -> f32 {
-        assert!(scales.len() == x.len().div_ceil(BLOCK) && codes.len() == scales.len() * BLOCK);
-        dispatch!(self, |s| to_four_bits(s, x, codes, scales))
-    }
 }
 
 /// The two vectors of the block that starts `x`.
@@ -129,8 +125,6 @@ fn to_int8<S: Simd, const LOSS: bool>(
     out: &mut [Int8Block],
     lost: &mut [f32],
 ) {
-    // Keeps `127 / peak` finite.
-    const SMALLEST_PEAK: i32 = 1e-35f32.to_bits() as i32;
     let (form, zero_point) = (blocks.form(), blocks.zero_point());
     for (index, out) in out.iter_mut().enumerate() {
         let values = load_block(s, &x[index * BLOCK..]);
@@ -162,37 +156,4 @@ fn to_int8<S: Simd, const LOSS: bool>(
             *out = if form.mins { (sum * scale).to_bits() as i32 } else { correction };
         }
     }
-}
-
-#[inline(always)]
-fn to_four_bits<S: Simd>(s: S, x: &[f32], codes: &mut [u8], scales: &mut [u16]) -> f32 {
-    // Clipping the largest value a little makes the steps finer for the rest.
-    const STEPS: f32 = -8.3;
-    let mut squares = s.zero();
-    let codes = cast_slice_mut::<_, [[u8; LANES]; 2]>(codes);
-    for (index, (codes, scale_bits)) in codes.iter_mut().zip(scales).enumerate() {
-        let values = load_block(s, &x[index * BLOCK..]);
-        // With the sign in the lowest bit, one reduction finds the peak and its sign.
-        let mut keys = s.splat_int(0);
-        for value in values {
-            let key = s.and(s.bits(value), s.splat_int(i32::MAX - 1));
-            keys = s.max_int(keys, s.or(key, s.shr(s.bits(value), 31)));
-        }
-        let key = s.largest_int(keys) as u32;
-        let mut halves = [0; 32];
-        s.store_f16(s.splat(f32::from_bits(key | key << 31) * (1.0 / STEPS)), &mut halves);
-        *scale_bits = u16::from_ne_bytes([halves[0], halves[1]]);
-        let scale = s.load_f16(&halves);
-        let is_zero = f16::from_bits(*scale_bits) == f16::ZERO;
-        let inverse = if is_zero { s.zero() } else { s.div(s.splat(1.0), scale) };
-        for (value, codes) in values.into_iter().zip(codes) {
-            let level = s.max(s.mul(value, inverse), s.splat(-8.0));
-            let level = s.sub(s.zero(), s.max(s.sub(s.zero(), level), s.splat(-7.0)));
-            let level = s.round(level);
-            s.narrow_i8(s.add_int(level, s.splat_int(8)), codes);
-            let lost = s.sub(value, s.mul(s.float(level), scale));
-            squares = s.fma(lost, lost, squares);
-        }
-    }
-    s.sum(squares)
 }

@@ -157,18 +157,38 @@ macro_rules! vectorize {
     };
 }
 
+/// Evaluates `$body` with `$s` as the base instruction set of `$kernels`.
+macro_rules! with_base {
+    ($kernels:expr, |$s:ident| $body:expr) => {
+        match $kernels.backend {
+            $crate::isa::Backend::Portable($s) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::isa::Backend::Avx2($s, _) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::isa::Backend::Avx512($s, _) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::isa::Backend::Neon($s, _) => $body,
+        }
+    };
+}
+
+/// The same, with the extension for products of bytes if there is one.
+macro_rules! with_byte_dots {
+    ($kernels:expr, |$s:ident| $body:expr) => {
+        match $kernels.backend {
+            #[cfg(target_arch = "x86_64")]
+            $crate::isa::Backend::Avx2(_, Some($s)) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::isa::Backend::Neon(_, Some($s)) => $body,
+            _ => with_base!($kernels, |$s| $body),
+        }
+    };
+}
+
 /// Compiles `$body` once per base instruction set, and runs the one that `$kernels` holds.
 macro_rules! dispatch {
     ($kernels:expr, |$s:ident| $body:expr) => {
-        match $kernels.backend {
-            $crate::isa::Backend::Portable($s) => vectorize!($s, $body),
-            #[cfg(target_arch = "x86_64")]
-            $crate::isa::Backend::Avx2($s, _) => vectorize!($s, $body),
-            #[cfg(target_arch = "x86_64")]
-            $crate::isa::Backend::Avx512($s, _) => vectorize!($s, $body),
-            #[cfg(target_arch = "aarch64")]
-            $crate::isa::Backend::Neon($s, _) => vectorize!($s, $body),
-        }
+        with_base!($kernels, |$s| vectorize!($s, $body))
     };
 }
 

@@ -195,9 +195,6 @@ impl Form {
 }
 
 impl Blocks {
-    /// Four bits about a zero point of 8, with an f16 scale for each block.
-    pub const FOUR_BIT: Self = Self { index: 0, levels: Levels::Offset(8) };
-
     /// The layout with these properties, if it has a kernel. Codes of 8 bits need a zero point of
     /// 128, and codes with minimums one of 0.
     pub fn new(bits: u32, levels: Levels, scaling: Scaling, mins: bool) -> Option<Self> {

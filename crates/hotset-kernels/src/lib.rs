@@ -35,11 +35,13 @@ mod memory;
 mod pack;
 mod reduce;
 mod simd;
+mod sketch;
 
-pub use attention::{Attended, KV_PAGE, KV_TILE, KvLayout};
+pub use attention::{Attended, AttentionRoom, KV_PAGE, KV_TILE, KvLayout};
 pub use elementwise::Activation;
 pub use isa::{Isa, IsaError, Kernels};
 pub use layout::{BLOCK, Blocks, Layout, Levels, Scaling, TILE_ROWS, Tiles};
 pub use matmul::Output;
 pub use memory::{CACHE_LINE, flush, prefetch};
 pub use pack::{Codes, Rows};
+pub use sketch::{Column, Sketch};

@@ -31,7 +31,11 @@ pub(crate) fn prefetch_line(address: *const u8) {
 /// Starts bringing `bytes` into this core's cache.
 #[inline]
 pub fn prefetch(bytes: &[u8]) {
-    bytes.chunks(CACHE_LINE).for_each(|line| prefetch_line(line.as_ptr()));
+    let before = bytes.as_ptr().addr() % CACHE_LINE;
+    let first = bytes.as_ptr().wrapping_sub(before);
+    for line in 0..(before + bytes.len()).div_ceil(CACHE_LINE) {
+        prefetch_line(first.wrapping_add(line * CACHE_LINE));
+    }
 }
 
 /// Evicts `bytes` from every cache. Returns false on a machine where that is not implemented.

@@ -1,8 +1,8 @@
 //! Rows into tiles.
 
 use crate::{
-    BLOCK, CACHE_LINE, Kernels, Layout, TILE_ROWS,
-    layout::{FORMS, HALVES, SPAN, with_form},
+    BLOCK, CACHE_LINE, Kernels, Layout, Scaling, TILE_ROWS,
+    layout::{FORMS, Form, HALVES, SPAN, with_form},
     simd::Simd,
 };
 
@@ -13,6 +13,9 @@ pub enum Rows<'a> {
     Floats(&'a [&'a [u8]]),
     /// The parts of block-quantized rows.
     Codes(&'a [Codes<'a>]),
+    /// Whole blocks, each an f16 scale and then its codes: 32 signed bytes, or 16 bytes of which
+    /// the `i`th holds columns `i` and `i + 16`. For layouts of 8 or 4 bits with no more to them.
+    Plain(&'a [&'a [u8]]),
 }
 
 /// A block-quantized row, padded to whole blocks. Parts that its layout lacks are ignored.
@@ -41,6 +44,16 @@ impl Kernels {
                 let rows = padded(rows, |row| &row.codes[..blocks * BLOCK]);
                 dispatch!(self, |s| pack_codes::<_, FORM>(s, blocks, &rows, tile))
             }),
+            (Layout::Blocks(blocks), Rows::Plain(rows)) => {
+                let (form, blocks) = (blocks.form(), cols.div_ceil(BLOCK));
+                assert!(form.scaling == Scaling::Half && !form.mins);
+                let rows = padded(rows, |row| &row[..blocks * plain_block_bytes(form.bits)]);
+                match form.bits {
+                    4 => dispatch!(self, |s| pack_plain::<_, 4>(s, blocks, &rows, tile)),
+                    8 => dispatch!(self, |s| pack_plain::<_, 8>(s, blocks, &rows, tile)),
+                    _ => panic!("plain blocks have 4 or 8 bits"),
+                }
+            }
             (Layout::F32 | Layout::F16 | Layout::BF16, Rows::Floats(rows)) => {
                 let rows =
                     padded(rows, |row| &row[..cols * if layout == Layout::F32 { 4 } else { 2 }]);
@@ -101,6 +114,78 @@ fn pack_floats<S: Simd>(s: S, apart: bool, rows: &[&[u8]; TILE_ROWS], tile: &mut
             });
         });
     }
+}
+
+const fn plain_block_bytes(bits: u32) -> usize {
+    2 + BLOCK * bits as usize / 8
+}
+
+/// Takes the blocks apart only once each row is in its lane, so that it is done for 16 at a time.
+#[inline(always)]
+fn pack_plain<S: Simd, const BITS: u32>(
+    s: S,
+    blocks: usize,
+    rows: &[&[u8]; TILE_ROWS],
+    tile: &mut [u8],
+) {
+    let form = Form { bits: BITS, scaling: Scaling::Half, mins: false, table: false };
+    // A window is one word and then a line.
+    let (block_bytes, together) =
+        (plain_block_bytes(BITS), (4 + CACHE_LINE) / plain_block_bytes(BITS));
+    for first in (0..blocks).step_by(together) {
+        // The last window overlaps the one before, since a short one is slow.
+        let first = first.min(blocks.saturating_sub(together));
+        let mut starts = [[0; 4]; TILE_ROWS];
+        for (start, row) in starts.iter_mut().zip(rows) {
+            *start = row
+                .get(first * block_bytes..)
+                .and_then(<[u8]>::first_chunk)
+                .copied()
+                .unwrap_or_default();
+        }
+        let mut window = [s.load_int(&bytemuck::cast(starts)); 1 + TILE_ROWS];
+        window[1..].copy_from_slice(&words_at(s, rows, first * block_bytes + 4));
+        unrolled!(within < (4 + CACHE_LINE) / plain_block_bytes(BITS), {
+            let (block, at) = (first + within, within * block_bytes);
+            if block < blocks {
+                let count = SPAN.min(blocks - block / SPAN * SPAN);
+                let span = &mut tile[block / SPAN * form.span_bytes(SPAN)..];
+                let (header, codes) = span.split_at_mut(form.header_bytes(count));
+                let halves = &mut header.as_chunks_mut::<HALVES>().0[block % SPAN..];
+                s.narrow_u16(s.and(word_in(s, &window, at), s.splat_int(0xffff)), &mut halves[0]);
+                if block + 1 == blocks {
+                    halves[1..].fill([0; HALVES]);
+                }
+                let lines =
+                    &mut codes.as_chunks_mut().0[block % SPAN * BITS as usize..][..BITS as usize];
+                unrolled!(line < BITS as usize, {
+                    s.store_int(plain_line::<S, BITS>(s, &window, at + 2, line), &mut lines[line]);
+                });
+            }
+        });
+    }
+}
+
+/// The word at byte `at` of `window`, which is even.
+#[inline(always)]
+fn word_in<S: Simd>(s: S, window: &[S::I], at: usize) -> S::I {
+    match at % 4 {
+        0 => window[at / 4],
+        _ => s.or(s.shr(window[at / 4], 16), s.shl(window[at / 4 + 1], 16)),
+    }
+}
+
+/// A line of the block whose codes start at byte `at` of `window`.
+#[inline(always)]
+fn plain_line<S: Simd, const BITS: u32>(s: S, window: &[S::I], at: usize, line: usize) -> S::I {
+    if BITS == 8 {
+        return s
+            .xor(word_in(s, window, at + 4 * line), s.splat_int(i32::from_ne_bytes([0x80; 4])));
+    }
+    let (at, shift, nibbles) = (at + line % 2 * 8, line as u32 / 2 * 4, s.splat_int(0x0f0f_0f0f));
+    let low = s.and(s.shr(word_in(s, window, at), shift), nibbles);
+    let high = s.and(s.shr(word_in(s, window, at + 4), shift), nibbles);
+    s.or(low, s.shl(high, 4))
 }
 
 const LONGEST_HEADER: usize = 9 * CACHE_LINE;

@@ -50,6 +50,43 @@ impl Kernels {
         })
     }
 
+    /// Writes `first` plus the index of each such value to `out`, and returns how many there are.
+    /// `out` needs room for four more than `x` has.
+    pub fn all_reaching(self, x: &[f32], threshold: f32, first: u32, out: &mut [u32]) -> usize {
+        dispatch!(self, |s| {
+            let mut count = 0;
+            for (first, group) in (first..).step_by(4 * LANES).zip(x.chunks(4 * LANES)) {
+                let mut reached = 0;
+                if let Ok(whole) = <&[f32; 4 * LANES]>::try_from(group) {
+                    unrolled!(at < 4, {
+                        let own = s.not_less(s.load(&whole[at * LANES..]), s.splat(threshold));
+                        reached |= u64::from(own) << (at * LANES);
+                    });
+                } else {
+                    for (at, values) in group.chunks(LANES).enumerate() {
+                        let own = s.not_less(s.load(values), s.splat(threshold))
+                            & first_lanes(values.len());
+                        reached |= u64::from(own) << (at * LANES);
+                    }
+                }
+                // Four at a time, wanted or not, since a branch for each would be mispredicted.
+                loop {
+                    let mut found = 0;
+                    for out in &mut out[count..][..4] {
+                        *out = first + reached.trailing_zeros();
+                        found += usize::from(reached != 0);
+                        reached &= reached.wrapping_sub(1);
+                    }
+                    count += found;
+                    if reached == 0 {
+                        break;
+                    }
+                }
+            }
+            count
+        })
+    }
+
     /// The largest value, and the sum of `e^(x - largest)`: a log-sum-exp before its logarithm.
     pub fn exp_sum(self, x: &[f32]) -> (f32, f32) {
         dispatch!(self, |s| {
@@ -75,8 +112,15 @@ fn load_or_lowest<S: Simd>(s: S, x: &[f32]) -> S::F {
 #[inline(always)]
 fn largest<S: Simd>(s: S, x: &[f32]) -> f32 {
     let (whole, tail) = x.as_chunks::<LANES>();
-    let mut largest = s.max(load_or_lowest(s, tail), s.splat(f32::NEG_INFINITY));
-    for values in whole {
+    let (fours, rest) = whole.as_chunks::<4>();
+    let mut each = [s.max(load_or_lowest(s, tail), s.splat(f32::NEG_INFINITY)); 4];
+    for four in fours {
+        for (largest, values) in each.iter_mut().zip(four) {
+            *largest = s.max(s.load(values), *largest);
+        }
+    }
+    let mut largest = s.max(s.max(each[0], each[1]), s.max(each[2], each[3]));
+    for values in rest {
         largest = s.max(s.load(values), largest);
     }
     s.largest(largest)

@@ -212,6 +212,44 @@ proptest! {
 }
 
 #[test]
+fn plain_blocks_pack_as_their_parts_do() {
+    let draws = &mut Draws(3, false);
+    for (form, blocks) in [forms()[0], forms()[1]]
+        .into_iter()
+        .flat_map(|form| (1..20).map(move |blocks| (form, blocks)))
+    {
+        let (layout, cols) =
+            (Layout::Blocks(Blocks::new(form.0, form.1, form.2, form.3).unwrap()), blocks * BLOCK);
+        let row = |_| {
+            let codes: Vec<u8> = (0..cols).map(|_| draws.below(1 << form.0) as u8).collect();
+            let scales: Vec<u16> = (0..blocks).map(|_| draws.below(1 << 16) as u16).collect();
+            let mut stored = Vec::new();
+            for (scale, codes) in scales.iter().zip(codes.chunks(BLOCK)) {
+                stored.extend(scale.to_le_bytes());
+                match form.0 {
+                    8 => stored.extend(codes.iter().map(|code| code.wrapping_sub(128))),
+                    _ => stored.extend((0..16).map(|at| codes[at] | codes[at + 16] << 4)),
+                }
+            }
+            (codes, scales, stored)
+        };
+        let rows: Vec<_> = (0..TILE_ROWS).map(row).collect();
+        let parts: Vec<_> = rows
+            .iter()
+            .map(|(codes, scales, _)| Codes { codes, scales, ..Codes::default() })
+            .collect();
+        let stored: Vec<_> = rows.iter().map(|row| &row.2[..]).collect();
+        for kernels in Kernels::available() {
+            let [mut expected, mut found] =
+                [1, 2].map(|before| vec![before; layout.tile_bytes(cols)]);
+            kernels.pack(layout, cols, Rows::Codes(&parts), &mut expected);
+            kernels.pack(layout, cols, Rows::Plain(&stored), &mut found);
+            assert!(found == expected, "{} on {blocks} blocks of {form:?}", kernels.isa());
+        }
+    }
+}
+
+#[test]
 fn a_product_can_start_from_a_bias_and_add_to_its_output() {
     let matrix = float_matrix(Layout::F32, (16, 5), &mut Draws(1, false));
     let (x, bias) = (vec![1.0, -2.0, 0.5, 3.0, 0.25], [2.0; 16]);

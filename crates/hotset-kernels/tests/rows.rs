@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use half::f16;
-use hotset_kernels::{Activation, Attended, BLOCK, KV_PAGE, Kernels, KvLayout, flush, prefetch};
+use hotset_kernels::{
+    Activation, Attended, AttentionRoom, KV_PAGE, Kernels, KvLayout, flush, prefetch,
+};
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 
 fn assert_close(
@@ -50,8 +51,9 @@ fn attend(
 ) -> Vec<f32> {
     let (mut states, mut sums) =
         (visible.iter().cloned().map(Attended::new).collect::<Vec<_>>(), vec![0.0; queries.len()]);
+    let room = &mut AttentionRoom::default();
     for (index, page) in pages.chunks(layout.page_bytes()).enumerate() {
-        kernels.attend(layout, (index * KV_PAGE, page, &[]), queries, &mut states, &mut sums);
+        kernels.attend(layout, (index * KV_PAGE, page, &[]), queries, &mut states, &mut sums, room);
     }
     sums.chunks_mut(layout.head_dim)
         .zip(&states)
@@ -136,6 +138,12 @@ proptest! {
             assert_close(kernels, &[1.0 / sum], [softmax(&wide(&x))[best]], 2e-6);
             assert_eq!((kernels.argmax(&x), peak), (Some(best), x[best]));
             assert_eq!(kernels.first_reaching(&x, 37.0 * size), steps.iter().position(|step| *step >= 37));
+            for least in [-40, 0, 37] {
+                let mut found = vec![0; x.len() + 4];
+                let count = kernels.all_reaching(&x, f32::from(least) * size, 100, &mut found);
+                let expected = (100..).zip(&steps).filter(|(_, step)| **step >= least).map(|(at, _)| at);
+                assert_eq!(found[..count], expected.collect::<Vec<u32>>());
+            }
             out.push(f32::NAN);
             assert_eq!(kernels.first_reaching(&out, 2.0), Some(x.len()));
         }
@@ -159,19 +167,6 @@ proptest! {
             let mut out = x.clone();
             kernels.rotate(&mut out, head_dim, &cos, &sin);
             assert_close(kernels, &out, (0..x.len()).map(turned), 1e-5);
-        }
-    }
-
-    #[test]
-    fn four_bit_rounding_reports_its_own_error(x in vec(-3.0..3.0f32, 1..150), size in prop::sample::select(vec![0.0f32, 1e-7, 1.0, 1e4])) {
-        let x: Vec<f32> = x.iter().map(|x| x * size).collect();
-        for kernels in Kernels::available() {
-            let (mut codes, mut scales) = (vec![0; x.len().next_multiple_of(BLOCK)], vec![0; x.len().div_ceil(BLOCK)]);
-            let reported = f64::from(kernels.round_to_four_bits(&x, &mut codes, &mut scales));
-            let lost = |at: usize| f64::from(x[at]) - (f64::from(codes[at]) - 8.0) * f16::from_bits(scales[at / BLOCK]).to_f64();
-            let squares: f64 = (0..x.len()).map(|at| lost(at).powi(2)).sum();
-            assert!(codes.iter().all(|code| *code < 16) && (reported - squares).abs() <= 1e-5 * squares);
-            assert!(size < 1.0 || (0..x.len()).all(|at| lost(at).abs() <= 0.48 * f64::from(size)));
         }
     }
 }

@@ -29,7 +29,7 @@ mod vram;
 pub use advice::Placement;
 use hotset_format::Precision;
 use hotset_topology::CpuList;
-pub use plan::{Plan, Screen, Worker};
+pub use plan::{Plan, Worker};
 pub use shard::{HEAD_PANEL, Sharded, layout_of};
 pub use speed::{Forecast, Rates, TierBytes};
 pub use stream::{Split, Stream};
@@ -57,7 +57,7 @@ pub struct Options {
     pub precision: Precision,
     /// Refuse unless the weights and the KV cache of a whole context fit the caches.
     pub require_cache: bool,
-    /// Always read the whole head, as scoring must, and never plan a [`Screen`].
+    /// Always read the whole head, as scoring must, and never plan a [screen](Plan::screen).
     pub full_head: bool,
     /// The memory that the process may take; by default, any amount.
     pub ram: Option<Ram>,

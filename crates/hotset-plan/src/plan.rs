@@ -1,7 +1,7 @@
 //! The plan, and what follows from it.
 
 use hotset_format::{DType, ModelSpec, Step, Weight};
-use hotset_kernels::{Blocks, Layout};
+use hotset_kernels::Sketch;
 use hotset_topology::Machine;
 
 use crate::{Error, Options, Sharded, Tiers, Vram, advice, cores, shard::shard, tiers, vram};
@@ -17,8 +17,9 @@ pub struct Plan {
     pub head: Sharded,
     /// The type that the embedding's rows are rounded to as they are looked up.
     pub embedding_dtype: DType,
-    /// Present where reading a low-bit copy of the head first saves enough.
-    pub screen: Option<Screen>,
+    /// The largest shape of an exact screen, where reading such a copy of the head first saves enough.
+    /// It has a side column for each direction that is corrected exactly, and one for the bound.
+    pub screen: Option<Sketch>,
     /// Where KV heads divide evenly, the first that each worker owns, and then their number.
     /// Attention then needs no barrier between its projections and its output.
     pub kv_bounds: Option<Vec<usize>>,
@@ -45,29 +46,6 @@ pub struct Worker {
     pub kv_bytes: u64,
     /// Its speed relative to the others.
     pub(crate) speed: u64,
-}
-
-/// The shape of an exact screen: a 4-bit copy of the head, and a few f32 columns that correct it
-/// and bound its error.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Screen {
-    /// The most directions of the hidden state that are corrected exactly.
-    pub directions: usize,
-}
-
-impl Screen {
-    /// The layout of the copy.
-    pub const LAYOUT: Layout = Layout::Blocks(Blocks::FOUR_BIT);
-
-    /// A column for each direction, and one for the bound.
-    pub fn side_columns(self) -> usize {
-        self.directions + 1
-    }
-
-    /// Bytes in the screen of `rows` rows of a head.
-    pub fn bytes(self, rows: usize, cols: usize) -> usize {
-        Self::LAYOUT.matrix_bytes(rows, cols) + Layout::F32.matrix_bytes(rows, self.side_columns())
-    }
 }
 
 /// What is being planned.

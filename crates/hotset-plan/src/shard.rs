@@ -3,9 +3,11 @@
 use std::ops::Range;
 
 use hotset_format::{self as format, DType, Role, Step, Weight};
-use hotset_kernels::{BLOCK, Blocks, KV_PAGE, KvLayout, Layout, Levels, Scaling, TILE_ROWS};
+use hotset_kernels::{
+    BLOCK, Blocks, KV_PAGE, KvLayout, Layout, Levels, Scaling, Sketch, TILE_ROWS,
+};
 
-use crate::{Plan, Screen, Worker, plan::Request};
+use crate::{Plan, Worker, plan::Request};
 
 /// The head is divided at multiples of this many rows, so that sums over the vocabulary can have
 /// one order whatever the number of workers.
@@ -125,7 +127,7 @@ pub(crate) fn shard(request: Request<'_>, mut workers: Vec<Worker>, context: usi
     let layer_bytes = workers.iter().map(|worker| worker.token_bytes).sum();
     let screen = worthwhile_screen(&head, layer_bytes).filter(|_| !request.options.full_head);
     charge(&mut workers, (1, 1), |worker| match screen {
-        Some(screen) => screen.bytes(head.rows(worker..worker + 1).len(), spec.width),
+        Some(screen) => screen.bytes(head.rows(worker..worker + 1).len()),
         None => head.bytes(worker),
     });
 
@@ -186,10 +188,11 @@ fn is_even(workers: &[Worker], bounds: &[usize]) -> bool {
 }
 
 /// A screen also reads some exact rows, and must be built, so a small saving is none.
-fn worthwhile_screen(head: &Sharded, layer_bytes: u64) -> Option<Screen> {
+fn worthwhile_screen(head: &Sharded, layer_bytes: u64) -> Option<Sketch> {
     let Weight { rows, cols, .. } = head.weight;
-    let screen = Screen { directions: (cols / 96).clamp(1, 4) * 2 - 1 };
+    // A bound grows with the root of the width, so only a narrow head can spare its scales.
+    let screen = Sketch { cols, sides: (cols / 48).clamp(2, 9) + 1, one_group: cols <= 128 };
     let full = layout_of(head.dtype).matrix_bytes(rows, cols) as u64;
-    let saved = full.saturating_sub(screen.bytes(rows, cols) as u64);
+    let saved = full.saturating_sub(screen.bytes(rows) as u64);
     (rows >= 2048 && 3 * saved >= full && 25 * saved >= full + layer_bytes).then_some(screen)
 }

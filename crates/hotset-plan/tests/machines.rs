@@ -125,10 +125,11 @@ fn the_kv_cache_counts_against_the_budget() {
 
 #[test]
 fn a_refusal_names_a_dtype_that_fits() {
-    let refusal = plan(&stories(), DType::F32, "hybrid", required()).unwrap_err().to_string();
+    let deeper = llama([288, 768, 7, 6, 6, 32_000, 256]);
+    let refusal = plan(&deeper, DType::F32, "hybrid", required()).unwrap_err().to_string();
     assert!(refusal.contains("it would fit with --dtype bf16,"), "{refusal}");
     let precision = Precision { dtype: Some(DType::BF16), head_dtype: None };
-    assert!(plan(&stories(), DType::F32, "hybrid", Options { precision, ..required() }).is_ok());
+    assert!(plan(&deeper, DType::F32, "hybrid", Options { precision, ..required() }).is_ok());
 }
 
 #[test]

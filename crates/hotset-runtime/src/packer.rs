@@ -28,7 +28,7 @@ pub(crate) fn bands(tensor: &Tensor, dtype: DType) -> impl Iterator<Item = (Tens
 #[derive(Debug)]
 pub(crate) struct Packer {
     kernels: Kernels,
-    /// The last tile's rows, if they have blocks.
+    /// Room to take a tile's rows apart.
     pub unpacked: [Unpacked; TILE_ROWS],
     reader: Reader,
 }
@@ -39,13 +39,13 @@ impl Packer {
         Self { kernels, reader, unpacked: from_fn(|_| Unpacked::with_capacity(cols)) }
     }
 
-    /// Packs every row of `tensor` as `dtype`, and shows each to `inspect` if it has blocks.
+    /// Packs every row of `tensor` as `dtype`, and shows each to `inspect` in that type.
     pub fn pack(
         &mut self,
         tensor: &Tensor,
         dtype: DType,
         tiles: &mut [u8],
-        mut inspect: impl FnMut(&Unpacked),
+        mut inspect: impl FnMut(&[u8]),
     ) -> Result<()> {
         bands(tensor, dtype)
             .try_for_each(|(rows, own)| self.pack_band(&rows, dtype, &mut tiles[own], &mut inspect))
@@ -57,7 +57,7 @@ impl Packer {
         rows: &Tensor,
         dtype: DType,
         tiles: &mut [u8],
-        mut inspect: impl FnMut(&Unpacked),
+        mut inspect: impl FnMut(&[u8]),
     ) -> Result<()> {
         let (rows, format, cols) =
             (rows.fetch(&mut self.reader)?, (dtype, layout_of(dtype)), rows.cols());
@@ -68,7 +68,7 @@ impl Packer {
             // In order, since sixteen short streams at once defeat the hardware's prefetcher.
             (0..rows.rows()).for_each(|row| prefetch(rows.row(row)));
             self.pack_tile(format, cols, (0..rows.rows()).map(|row| rows.row(row)), tile);
-            self.unpacked[..rows.rows()].iter().for_each(&mut inspect);
+            (0..rows.rows()).for_each(|row| inspect(rows.row(row)));
         }
         Ok(())
     }
@@ -82,16 +82,20 @@ impl Packer {
         tile: &mut [u8],
     ) {
         let (count, kernels) = (rows.len(), self.kernels);
-        if let Layout::Blocks(_) = layout {
-            self.unpacked.iter_mut().zip(rows).for_each(|(parts, row)| parts.fill(dtype, row));
-            let rows = self.unpacked.each_ref().map(|parts| {
-                let Unpacked { codes, scales, mins, group_scales, group_mins } = parts;
-                Codes { codes, scales, mins, group_scales, group_mins }
-            });
-            kernels.pack(layout, cols, Rows::Codes(&rows[..count]), tile);
-        } else {
+        let whole: Option<fn(_) -> _> = match dtype {
+            DType::F32 | DType::F16 | DType::BF16 => Some(Rows::Floats),
+            DType::Q8_0 | DType::Q4_0 | DType::IQ4_NL => Some(Rows::Plain),
+            _ => None,
+        };
+        if let Some(whole) = whole {
             let rows: [_; TILE_ROWS] = from_fn(|_| rows.next().unwrap_or_default());
-            kernels.pack(layout, cols, Rows::Floats(&rows[..count]), tile);
+            return kernels.pack(layout, cols, whole(&rows[..count]), tile);
         }
+        self.unpacked.iter_mut().zip(rows).for_each(|(parts, row)| parts.fill(dtype, row));
+        let rows = self.unpacked.each_ref().map(|parts| {
+            let Unpacked { codes, scales, mins, group_scales, group_mins } = parts;
+            Codes { codes, scales, mins, group_scales, group_mins }
+        });
+        kernels.pack(layout, cols, Rows::Codes(&rows[..count]), tile);
     }
 }

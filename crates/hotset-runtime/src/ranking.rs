@@ -77,8 +77,20 @@ impl Ranking {
         logits: &[f32],
         adjust: impl Fn(u32, f32) -> f32,
     ) {
+        self.offer_above(kernels, f32::MIN, (first, logits), adjust);
+    }
+
+    /// The same for only those that reach `floor` before they are adjusted.
+    #[inline]
+    pub fn offer_above(
+        &mut self,
+        kernels: Kernels,
+        floor: f32,
+        (first, logits): (usize, &[f32]),
+        adjust: impl Fn(u32, f32) -> f32,
+    ) {
         let mut at = 0;
-        while let Some(found) = kernels.first_reaching(&logits[at..], self.threshold()) {
+        while let Some(found) = kernels.first_reaching(&logits[at..], self.threshold().max(floor)) {
             let token = (first + at + found) as u32;
             self.offer(Candidate { token, logit: adjust(token, logits[at + found]) });
             at += found + 1;

@@ -191,10 +191,16 @@ impl Sequence {
         }
     }
 
+    /// Whether only some tokens are allowed next.
+    #[inline]
+    pub(crate) fn is_masked(&self) -> bool {
+        !self.allowed.is_empty()
+    }
+
     /// Sets to minus infinity the logits, from tile-aligned id `first` on, that are not allowed.
     #[inline]
     pub(crate) fn mask(&self, first: usize, logits: &mut [f32]) {
-        if self.allowed.is_empty() {
+        if !self.is_masked() {
             return;
         }
         for (start, logits) in (first..).step_by(16).zip(logits.chunks_mut(16)) {

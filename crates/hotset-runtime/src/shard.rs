@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use hotset_format::{Reader, Role, Tensor, Weight};
+use hotset_format::{Reader, Role, Tensor, Unpacked, Weight};
 use hotset_kernels::{CACHE_LINE, Layout, TILE_ROWS, Tiles};
 use hotset_plan::{Sharded, layout_of};
 use hotset_topology::os::Region;
@@ -176,15 +176,16 @@ impl Shard {
                     if !place.is_streamed {
                         let rows = checkpoint.tensor(&matrix.weight).slice(place.rows.clone());
                         let is_head = matches!(matrix.weight.role, Role::Head | Role::Embedding);
-                        let longest = &mut place.longest_row;
+                        let (longest, mut parts) = (&mut place.longest_row, Unpacked::default());
                         packer.pack(
                             &rows,
                             matrix.dtype,
                             &mut arena[place.values.clone()],
                             |row| {
-                                if is_head {
+                                if is_head && matrix.dtype.block_len() > 1 {
+                                    parts.fill(matrix.dtype, row);
                                     // A NaN must not be lost.
-                                    let length = matrix.dtype.length_bound(row).abs();
+                                    let length = matrix.dtype.length_bound(&parts).abs();
                                     *longest = std::cmp::max_by(*longest, length, f32::total_cmp);
                                 }
                             },

@@ -12,22 +12,24 @@ use hotset_runtime::{
 };
 use proptest::{prelude::*, test_runner::RngSeed};
 
-/// Rewrites a head of 72 columns so that rows are hard to tell apart, or to bound.
-fn make_hostile(values: &mut [f32], how: usize) {
+/// Rewrites a head so that rows are hard to tell apart, or to bound.
+fn make_hostile(values: &mut [f32], width: usize, how: usize) {
     let original = values.to_vec();
     for (at, value) in values.iter_mut().enumerate() {
-        let (row, col) = (at / 72, at % 72);
+        let (row, col) = (at / width, at % width);
         *value = match how {
             0 => *value,
             // Exact ties, and rows that differ in their last bits.
-            1 => original[row % 5 * 72 + col],
+            1 => original[row % 5 * width + col],
             2 => original[col] + 1e-6 * *value,
             // A shared offset that dwarfs the differences; a few huge rows; one huge column.
             3 => *value + 40.0,
             4 => *value * if row % 500 == 7 { 300.0 } else { 1.0 },
             5 => *value * if col == 3 { 500.0 } else { 1.0 },
             6 => *value * 1e-12,
-            _ => 0.0,
+            7 => 0.0,
+            // Past what the screen's f16 columns hold.
+            _ => *value + if row % 2 == 0 { 3e4 } else { -3e4 },
         };
     }
 }
@@ -57,17 +59,17 @@ fn ranked(logits: &[f32], seen: &[u32], penalty: f32) -> Vec<(u32, f32)> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 96, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
     fn the_screen_and_the_refinement_pick_the_tokens_of_the_whole_head(
-        how in 0..8usize, seed: u64, threads in 1..4usize, vocab in 2048..2600usize, spiky: bool,
+        how in 0..9usize, width in prop::sample::select(vec![72usize, 168]), seed: u64, threads in 1..4usize, vocab in 2048..2600usize, spiky: bool,
         dtype in prop::sample::select(DType::WRITABLE.to_vec()), isa in 0..5usize,
         top_k in prop::sample::select(vec![2usize, 7, 40]), penalty in prop::sample::select(vec![1.0f32, 1.3]),
     ) {
-        let mut checkpoint = checkpoint(KINDS[1], vocab, seed);
+        let mut checkpoint = checkpoint(&format!(r#"{}, "hidden_size": {width}"#, KINDS[1]), vocab, seed);
         let (head, norm) = (checkpoint.program().head, checkpoint.program().final_norm);
-        checkpoint.edit(&head, |values| make_hostile(values, how));
+        checkpoint.edit(&head, |values| make_hostile(values, width, how));
         // Hidden states that one element dominates, as GPT-2's are.
         checkpoint.edit(&norm, |values| values[11] *= if spiky { 1000.0 } else { 1.0 });
         let (checkpoint, kernels) = (Arc::new(checkpoint), Kernels::available().cycle().nth(isa).unwrap());

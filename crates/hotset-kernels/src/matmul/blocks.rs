@@ -85,7 +85,7 @@ impl<const FORM: usize> Product for BlockProduct<FORM> {
         operands: Operands,
         totals: &mut [[S::F; T]; N],
     ) {
-        let Operands { tile: mut header, tile_bytes, input, input_words, cols, mut ahead } =
+        let Operands { tile: mut header, tile_bytes, input, input_words, cols, mut ahead, .. } =
             operands;
         let form = Self::FORM;
         let bits = if form.table { 8 } else { form.bits };

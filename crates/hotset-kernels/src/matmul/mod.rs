@@ -3,13 +3,15 @@
 
 mod blocks;
 mod floats;
+mod sketches;
 
 use crate::{
-    BLOCK, CACHE_LINE, Kernels, Layout, TILE_ROWS, Tiles, isa::Backend, layout::with_form,
+    BLOCK, CACHE_LINE, Kernels, Layout, Sketch, TILE_ROWS, Tiles, layout::with_form,
     memory::prefetch_line, simd::Simd,
 };
 use blocks::BlockProduct;
 use floats::{BF16, F16, F32, FloatProduct};
+use sketches::SketchProduct;
 
 /// The most tokens in a register block of one tile, and of two.
 const fn most_tokens<S: Simd>(tiles: usize) -> usize {
@@ -56,51 +58,109 @@ impl<'a> Output<'a> {
 impl Kernels {
     /// Multiplies `weights` by each token of `inputs`, which are rows from [`Self::encode`].
     pub fn matmul(self, weights: Tiles<'_>, inputs: &[u32], out: Output<'_>) {
-        if weights.bytes.is_empty() || inputs.is_empty() {
-            return;
-        }
-        let tile_bytes = weights.layout.tile_bytes(weights.cols);
-        let input_words = self.encoded_len(weights.layout, weights.cols);
-        let (tiles, tokens) = (weights.bytes.len() / tile_bytes, inputs.len() / input_words);
-        assert!(tiles * tile_bytes == weights.bytes.len() && tokens * input_words == inputs.len());
-        let rows = tiles * TILE_ROWS;
-        let last_token = (tokens - 1).checked_mul(out.stride);
-        assert!(last_token.is_some_and(|at| at.saturating_add(rows) <= out.values.len()));
-        assert!(out.bias.is_none_or(|bias| bias.len() >= rows));
-
-        let job = &mut Job { weights, tile_bytes, tiles, inputs, input_words, tokens, out };
-        match (self.backend, weights.layout) {
+        let Tiles { layout, cols, bytes, lookahead } = weights;
+        let (tile_bytes, input_words) = (layout.tile_bytes(cols), self.encoded_len(layout, cols));
+        let shape = Shape { cols, steps: cols.div_ceil(BLOCK), tile_bytes, input_words };
+        let Some(job) = &mut Job::new(shape, (bytes, lookahead), inputs, out) else { return };
+        match (self.backend, layout) {
             #[cfg(target_arch = "x86_64")]
-            (Backend::Avx512(_, Some(s)), Layout::BF16) => walk(s, FloatProduct::<BF16>, job),
-            #[cfg(target_arch = "x86_64")]
-            (Backend::Avx2(_, Some(s)), Layout::Blocks(blocks)) => walk_blocks(s, blocks, job),
-            #[cfg(target_arch = "x86_64")]
-            (Backend::Avx512(s, _), _) => walk_any(s, job),
-            #[cfg(target_arch = "x86_64")]
-            (Backend::Avx2(s, _), _) => walk_any(s, job),
-            #[cfg(target_arch = "aarch64")]
-            (Backend::Neon(_, Some(s)), Layout::Blocks(blocks)) => walk_blocks(s, blocks, job),
-            #[cfg(target_arch = "aarch64")]
-            (Backend::Neon(s, _), _) => walk_any(s, job),
-            (Backend::Portable(s), _) => walk_any(s, job),
+            (crate::isa::Backend::Avx512(_, Some(s)), Layout::BF16) => {
+                walk(s, FloatProduct::<BF16>, job)
+            }
+            (_, Layout::Blocks(blocks)) => {
+                with_byte_dots!(self, |s| with_form!(blocks, |FORM| walk(
+                    s,
+                    BlockProduct::<FORM>::new(blocks),
+                    job
+                )))
+            }
+            (_, Layout::F32) => with_base!(self, |s| walk(s, FloatProduct::<F32>, job)),
+            (_, Layout::F16) => with_base!(self, |s| walk(s, FloatProduct::<F16>, job)),
+            (_, Layout::BF16) => with_base!(self, |s| walk(s, FloatProduct::<BF16>, job)),
         }
     }
+
+    /// Multiplies the `tiles` of a sketch by rows from [`Self::encode_for_sketch`], prefetching
+    /// `lookahead` bytes ahead. Raises each row's entry in `peaks` to its largest product that is
+    /// not NaN. A product's last bits may depend on how many rows there are.
+    pub fn multiply_sketch(
+        self,
+        sketch: Sketch,
+        (tiles, lookahead): (&[u8], usize),
+        inputs: &[u32],
+        out: Output<'_>,
+        peaks: &mut [f32],
+    ) {
+        let (Sketch { cols, sides, one_group }, tile_bytes) =
+            (sketch, sketch.bytes(Sketch::ROWS) / 2);
+        assert!(tiles.len().is_multiple_of(2 * tile_bytes));
+        let shape = Shape {
+            cols,
+            steps: tile_bytes.div_ceil(CACHE_LINE),
+            tile_bytes,
+            input_words: sketch.encoded_len(),
+        };
+        let Some(job) = &mut Job::new(shape, (tiles, lookahead), inputs, out) else { return };
+        job.peaks = peaks;
+        with_byte_dots!(self, |s| match one_group {
+            false => walk(s, SketchProduct::<false> { sides }, job),
+            true => walk(s, SketchProduct::<true> { sides }, job),
+        })
+    }
+}
+
+/// The sizes that a [`Product`] works with.
+#[derive(Clone, Copy)]
+struct Shape {
+    cols: usize,
+    /// How often it prefetches in a tile.
+    steps: usize,
+    tile_bytes: usize,
+    input_words: usize,
 }
 
 /// A product whose sizes have been checked.
 struct Job<'a> {
-    weights: Tiles<'a>,
-    tile_bytes: usize,
+    shape: Shape,
+    weights: &'a [u8],
+    lookahead: usize,
     tiles: usize,
     inputs: &'a [u32],
-    input_words: usize,
     tokens: usize,
     out: Output<'a>,
+    /// For a sketch, each token's largest product so far.
+    peaks: &'a mut [f32],
+}
+
+impl<'a> Job<'a> {
+    /// `None` if there is nothing to do.
+    #[inline(always)]
+    fn new(
+        shape: Shape,
+        (weights, lookahead): (&'a [u8], usize),
+        inputs: &'a [u32],
+        out: Output<'a>,
+    ) -> Option<Self> {
+        if weights.is_empty() || inputs.is_empty() {
+            return None;
+        }
+        let (tiles, tokens) = (weights.len() / shape.tile_bytes, inputs.len() / shape.input_words);
+        assert!(
+            tiles * shape.tile_bytes == weights.len() && tokens * shape.input_words == inputs.len()
+        );
+        let rows = tiles * TILE_ROWS;
+        let last_token = (tokens - 1).checked_mul(out.stride);
+        assert!(last_token.is_some_and(|at| at.saturating_add(rows) <= out.values.len()));
+        assert!(out.bias.is_none_or(|bias| bias.len() >= rows));
+        Some(Self { shape, weights, lookahead, tiles, inputs, tokens, out, peaks: &mut [] })
+    }
 }
 
 /// The operands of one register block.
 struct Operands {
     tile: *const u8,
+    /// How many tiles come before it.
+    index: usize,
     tile_bytes: usize,
     input: *const u32,
     input_words: usize,
@@ -129,6 +189,9 @@ impl Ahead {
 
 /// The inner loop of one layout.
 trait Product: Copy {
+    /// A sketch's tiles are stored in pairs that take turns, and its largest products are wanted.
+    const IS_SKETCH: bool = false;
+
     /// Adds the products of `T` tiles and `N` tokens to `totals`, a block at a time.
     ///
     /// # Safety
@@ -151,26 +214,16 @@ unsafe fn at<'a, T>(base: *const u8, offset: usize) -> &'a T {
     unsafe { &*base.add(offset).cast() }
 }
 
-fn walk_any<S: Simd>(s: S, job: &mut Job<'_>) {
-    match job.weights.layout {
-        Layout::F32 => walk(s, FloatProduct::<F32>, job),
-        Layout::F16 => walk(s, FloatProduct::<F16>, job),
-        Layout::BF16 => walk(s, FloatProduct::<BF16>, job),
-        Layout::Blocks(blocks) => walk_blocks(s, blocks, job),
-    }
-}
-
-fn walk_blocks<S: Simd>(s: S, blocks: crate::Blocks, job: &mut Job<'_>) {
-    with_form!(blocks, |FORM| walk(s, BlockProduct::<FORM>::new(blocks), job));
-}
-
 fn walk<S: Simd, P: Product>(s: S, product: P, job: &mut Job<'_>) {
     // Pairs of tiles save loads, but a few tokens are bound by memory, which likes one stream.
-    let paired = if S::WIDE && job.tokens > most_tokens::<S>(1) { job.tiles / 2 * 2 } else { 0 };
+    let pairs_pay = P::IS_SKETCH || job.tokens > most_tokens::<S>(1);
+    let paired = if S::WIDE && pairs_pay { job.tiles / 2 * 2 } else { 0 };
     if const { S::WIDE } {
         walk_tiles::<S, P, 2>(s, product, job, 0, paired);
     }
-    walk_tiles::<S, P, 1>(s, product, job, paired, job.tiles);
+    if const { !(S::WIDE && P::IS_SKETCH) } {
+        walk_tiles::<S, P, 1>(s, product, job, paired, job.tiles);
+    }
 }
 
 /// Takes tiles `T` at a time, and passes every token over them while they are in the near caches.
@@ -184,17 +237,17 @@ fn walk_tiles<S: Simd, P: Product, const T: usize>(
     if first == end {
         return;
     }
-    let (groups, blocks) =
-        (job.tokens.div_ceil(most_tokens::<S>(T)), job.weights.cols.div_ceil(BLOCK));
-    let step = (T * job.tile_bytes).div_ceil(groups * blocks);
+    let Shape { steps, tile_bytes, .. } = job.shape;
+    let groups = job.tokens.div_ceil(most_tokens::<S>(T));
+    let step = (T * tile_bytes).div_ceil(groups * steps);
     // With a single group there is no loop over tokens, so one call can take every tile.
     let (stride, distance) = match groups {
-        1 => (end - first, job.weights.lookahead),
-        _ => (T, job.weights.lookahead.max(T * job.tile_bytes)),
+        1 => (end - first, job.lookahead),
+        _ => (T, job.lookahead.max(T * tile_bytes)),
     };
     let mut tile = first;
     while tile < end {
-        let next = job.weights.bytes.as_ptr().wrapping_add(tile * job.tile_bytes + distance);
+        let next = job.weights.as_ptr().wrapping_add(tile * tile_bytes + distance);
         let (mut ahead, mut token) = (Ahead { next, step }, 0);
         for groups_left in (1..=groups).rev() {
             // Even groups, so that none is left with a lone token.
@@ -202,9 +255,15 @@ fn walk_tiles<S: Simd, P: Product, const T: usize>(
             let count = if groups_left == 1 { left } else { left.div_ceil(groups_left) };
             let place = (tile..tile + stride, token, ahead);
             match count {
-                1 if const { T == 1 } => register_block::<S, P, T, 1>(s, product, job, place),
-                2 if const { T == 1 } => register_block::<S, P, T, 2>(s, product, job, place),
-                3 if const { T == 1 } => register_block::<S, P, T, 3>(s, product, job, place),
+                1 if const { T == 1 || P::IS_SKETCH } => {
+                    register_block::<S, P, T, 1>(s, product, job, place)
+                }
+                2 if const { T == 1 || P::IS_SKETCH } => {
+                    register_block::<S, P, T, 2>(s, product, job, place)
+                }
+                3 if const { T == 1 || P::IS_SKETCH } => {
+                    register_block::<S, P, T, 3>(s, product, job, place)
+                }
                 4 => register_block::<S, P, T, 4>(s, product, job, place),
                 5 if const { S::WIDE } => register_block::<S, P, T, 5>(s, product, job, place),
                 6 if const { S::WIDE } => register_block::<S, P, T, 6>(s, product, job, place),
@@ -214,10 +273,10 @@ fn walk_tiles<S: Simd, P: Product, const T: usize>(
                 8 if const { S::WIDE && T == 1 } => {
                     register_block::<S, P, T, 8>(s, product, job, place)
                 }
-                _ => unreachable!("pairs of tiles are used for nine tokens or more"),
+                _ => unreachable!("separate tiles are paired for nine tokens or more"),
             }
             token += count;
-            ahead.next = ahead.next.wrapping_add(step * blocks);
+            ahead.next = ahead.next.wrapping_add(step * steps);
         }
         tile += stride;
     }
@@ -233,11 +292,12 @@ fn register_block<S: Simd, P: Product, const T: usize, const N: usize>(
     assert!(tiles.end <= job.tiles && tiles.len().is_multiple_of(T) && token + N <= job.tokens);
     vectorize!(s, {
         // Copies, which stay in registers: a store to the output might alias the job.
-        let Job { weights, tile_bytes, inputs, input_words, .. } = *job;
+        let Job { shape: Shape { cols, tile_bytes, input_words, .. }, weights, inputs, .. } = *job;
         let Output { stride, bias, added_times, .. } = job.out;
         let (values, input) =
             (job.out.values.as_mut_ptr(), inputs.as_ptr().wrapping_add(token * input_words));
         let (mut tile, end, mut ahead) = (tiles.start, tiles.end, ahead);
+        let mut peaks = [s.splat(f32::NEG_INFINITY); N];
         while tile < end {
             let row = tile * TILE_ROWS;
             let mut starts = [s.zero(); T];
@@ -249,24 +309,32 @@ fn register_block<S: Simd, P: Product, const T: usize, const N: usize>(
                 }
             }
             let mut totals = [starts; N];
-            let first = weights.bytes.as_ptr().wrapping_add(tile * tile_bytes);
+            let first = weights.as_ptr().wrapping_add(tile * tile_bytes);
             let operands =
-                Operands { tile: first, tile_bytes, input, input_words, cols: weights.cols, ahead };
-            // SAFETY: `matmul` checked the job's sizes, and these tiles and tokens lie within them.
+                Operands { tile: first, index: tile, tile_bytes, input, input_words, cols, ahead };
+            // SAFETY: `Job::new` checked the job's sizes, and these tiles and tokens lie within them.
             unsafe { product.accumulate(s, operands, &mut totals) };
             for (n, totals) in totals.into_iter().enumerate() {
                 for (t, mut total) in totals.into_iter().enumerate() {
                     let index = (token + n) * stride + row + t * TILE_ROWS;
-                    // SAFETY: `matmul` checked that the output holds every row of every token.
+                    // SAFETY: `Job::new` checked that the output holds every row of every token.
                     let out = unsafe { &mut *values.add(index).cast::<[f32; TILE_ROWS]>() };
                     if let Some(scale) = added_times {
                         total = s.fma(total, s.splat(scale), s.load(out));
                     }
                     s.store(total, out);
+                    if P::IS_SKETCH {
+                        peaks[n] = s.max(total, peaks[n]);
+                    }
                 }
             }
             ahead.next = ahead.next.wrapping_add(T * tile_bytes);
             tile += T;
+        }
+        if P::IS_SKETCH {
+            for (peak, lanes) in job.peaks[token..][..N].iter_mut().zip(peaks) {
+                *peak = peak.max(s.largest(lanes));
+            }
         }
     })
 }

@@ -161,6 +161,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }
         fn and(a: I, b: I) -> I { halves!(|h| _mm256_and_si256(a[h], b[h])) }
         fn or(a: I, b: I) -> I { halves!(|h| _mm256_or_si256(a[h], b[h])) }
+        fn xor(a: I, b: I) -> I { halves!(|h| _mm256_xor_si256(a[h], b[h])) }
         fn shl(v: I, count: u32) -> I {
             halves!(|h| _mm256_sllv_epi32(v[h], _mm256_set1_epi32(count as i32)))
         }

@@ -103,6 +103,7 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         fn largest_int(v: __m512i) -> i32 { _mm512_reduce_max_epi32(v) }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+        fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
         fn shl(v: __m512i, count: u32) -> __m512i {
             _mm512_sllv_epi32(v, _mm512_set1_epi32(count as i32))
         }

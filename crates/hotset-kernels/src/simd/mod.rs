@@ -99,6 +99,7 @@ pub(crate) trait Simd: Copy {
     fn largest_int(self, v: Self::I) -> i32;
     fn and(self, a: Self::I, b: Self::I) -> Self::I;
     fn or(self, a: Self::I, b: Self::I) -> Self::I;
+    fn xor(self, a: Self::I, b: Self::I) -> Self::I;
     fn shl(self, v: Self::I, count: u32) -> Self::I;
     fn shr(self, v: Self::I, count: u32) -> Self::I;
     /// Shifts each byte right. The bits that enter it may be anything.
@@ -111,8 +112,9 @@ pub(crate) trait Simd: Copy {
     /// Replaces each byte, which is below 16, with that entry of `table`.
     fn lookup(self, table: &[u8; 16], v: Self::I) -> Self::I;
 
-    /// Opens a sum of at most eight [`Self::dot`]s over codes of `bits` bits. `correction` is
-    /// minus the zero point times the sum of the inputs; 8-bit codes have a zero point of 128.
+    /// Opens a sum over codes of `bits` bits: with four or fewer, of at most eight [`Self::dot`]s.
+    /// `correction` is minus the zero point times the sum of the inputs, and 8-bit codes have a
+    /// zero point of 128.
     #[inline(always)]
     fn dot_open(self, _bits: u32, correction: i32) -> Self::I {
         self.splat_int(correction)

@@ -197,6 +197,7 @@ impl<const DOT: bool> Simd for Neon<DOT> {
         fn largest_int(v: I) -> i32 { vmaxvq_s32(fold!(vmaxq_s32, v)) }
         fn and(a: I, b: I) -> I { quarters!(|q| vandq_s32(a[q], b[q])) }
         fn or(a: I, b: I) -> I { quarters!(|q| vorrq_s32(a[q], b[q])) }
+        fn xor(a: I, b: I) -> I { quarters!(|q| veorq_s32(a[q], b[q])) }
         fn shl(v: I, count: u32) -> I { quarters!(|q| vshlq_s32(v[q], vdupq_n_s32(count as i32))) }
         fn shr(v: I, count: u32) -> I {
             quarters!(|q| cast(vshlq_u32(cast(v[q]), vdupq_n_s32(-(count as i32)))))

@@ -60,6 +60,7 @@ impl Simd for Portable {
         fn max_int(a: I, b: I) -> I = |i| a[i].max(b[i]);
         fn and(a: I, b: I) -> I = |i| a[i] & b[i];
         fn or(a: I, b: I) -> I = |i| a[i] | b[i];
+        fn xor(a: I, b: I) -> I = |i| a[i] ^ b[i];
         fn shl(v: I, count: u32) -> I = |i| v[i].wrapping_shl(count);
         fn shr(v: I, count: u32) -> I = |i| (v[i] as u32).wrapping_shr(count) as i32;
     }

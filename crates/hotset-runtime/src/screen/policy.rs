@@ -58,16 +58,16 @@ impl Engine {
         /// How far the screen may fall behind, in readings of the whole head. That is about what
         /// packing the head would cost.
         const PATIENCE: f64 = 8.0;
-        let (Some(screen), ModelSpec { vocab, width, .. }) = (self.plan().screen, self.spec())
+        let (Some(screen), ModelSpec { vocab, width, .. }) = (&self.model.screen, self.spec())
         else {
             return;
         };
         let whole = self.model.head_layout().matrix_bytes(*vocab, *width) as f64;
         // In bytes streamed: a gathered row is packed before it is multiplied, and is seldom in cache.
         let stream_speed = if self.plan().cached_positions().is_some() { 3.0 } else { 1.0 };
-        let row_cost = stream_speed * (600.0 + 4.0 * whole / *vocab as f64);
+        let row_cost = stream_speed * (400.0 + 3.0 * whole / *vocab as f64);
         let exact_rows: usize = self.scratch.iter().map(|scratch| scratch.results.exact_rows).sum();
-        let cost = (outputs * screen.bytes(*vocab, *width)) as f64 + exact_rows as f64 * row_cost;
+        let cost = (outputs * screen.sketch().bytes(*vocab)) as f64 + exact_rows as f64 * row_cost;
         self.screen_debt = (self.screen_debt + cost / whole - outputs as f64).max(-PATIENCE);
         if self.screen_debt > PATIENCE {
             (self.screened_up_to, self.screen_debt) = (wanted - 1, 0.0);

@@ -262,6 +262,7 @@ impl Worker<'_, '_> {
                 queries,
                 &mut s.attended,
                 sums,
+                &mut s.attention_room,
             );
         }
 

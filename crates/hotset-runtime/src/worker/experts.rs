@@ -43,7 +43,7 @@ impl Worker<'_, '_> {
         let next_step = self.guess_next_experts(index);
         self.choose_experts(step);
         let (routes, guesses) =
-            (std::mem::take(&mut self.s.routes), std::mem::take(&mut self.s.chosen));
+            (std::mem::take(&mut self.s.routes), std::mem::take(&mut self.s.guesses));
         let inputs = self.encode_expert_inputs(step);
 
         // Memory may not hold all the experts of a prompt at once, so they come in waves.
@@ -63,8 +63,8 @@ impl Worker<'_, '_> {
             self.run_wave(step, index, wave, inputs);
         }
 
-        (self.s.routes, self.s.chosen) = (routes, guesses);
-        self.s.chosen.clear();
+        (self.s.routes, self.s.guesses) = (routes, guesses);
+        self.s.guesses.clear();
         let down = network(step, step.experts.len() - 1).down;
         self.team.upcoming = self.own.part(down).following();
         self.post(Array::Residual, self.rows_of(down), self.s.strides.residual);
@@ -97,7 +97,7 @@ impl Worker<'_, '_> {
             route.0 == first.0
         });
         s.routes.sort_unstable_by(|a, b| b.2.total_cmp(&a.2));
-        s.chosen.extend(s.routes.iter().map(|route| route.0).take(s.chosen.capacity()));
+        s.guesses.extend(s.routes.iter().map(|route| route.0));
         index
     }
 

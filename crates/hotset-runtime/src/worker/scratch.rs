@@ -3,7 +3,7 @@
 use std::io;
 
 use hotset_format::{DType, FeedForward};
-use hotset_kernels::{Attended, BLOCK, TILE_ROWS};
+use hotset_kernels::{Attended, AttentionRoom, BLOCK, TILE_ROWS};
 use hotset_plan::HEAD_PANEL;
 
 use super::{
@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     MAX_BEST, MAX_ROWS, buffer::Buffer, model::Model, packer::Packer, pass::Row,
-    profile::Stopwatch, ranking::Ranking,
+    profile::Stopwatch, ranking::Ranking, screen::LONGEST_BAND,
 };
 
 /// Floats in a panel: products are finished a panel at a time, while it is in the L2 cache.
@@ -22,8 +22,8 @@ pub(super) const QUERY_BATCH: usize = 96;
 /// Rows that go through the screen together.
 pub(super) const SCREEN_BATCH: usize = 16;
 
-/// Exact rows that are fetched before any is computed.
-pub(super) const CHOSEN: usize = 32;
+/// Exact rows that are gathered before any is computed, so that their fetching overlaps.
+pub(super) const CHOSEN: usize = 128;
 
 /// Row strides, in floats.
 #[derive(Clone, Copy, Debug)]
@@ -46,10 +46,13 @@ pub(crate) struct Scratch {
     pub(super) panel: Buffer<f32>,
     pub(super) queries: [Buffer<f32>; 2],
     pub(super) attended: Vec<Attended>,
+    pub(super) attention_room: Box<AttentionRoom>,
     /// Each choice of an expert: the expert, the row and the weight.
     pub(super) routes: Vec<(usize, usize, f32)>,
+    /// The experts that the next layer is expected to need.
+    pub(super) guesses: Vec<usize>,
     /// Tokens whose exact logits are about to be computed.
-    pub(super) chosen: Vec<usize>,
+    pub(super) chosen: Buffer<u32>,
     pub(super) stored_row: Vec<u8>,
     pub(super) packer: Packer,
     /// A screen's upper bounds on the logits.
@@ -115,12 +118,14 @@ impl Scratch {
             rows: Vec::with_capacity(MAX_ROWS),
             lines: [Buffer::new(widest)?, Buffer::new(widest)?],
             encoded: Buffer::new(encoded)?,
-            gathered: Buffer::new(encoded + SCREEN_BATCH * BLOCK)?,
+            gathered: Buffer::new(encoded)?,
             panel: Buffer::new(PANEL.max(vocab.div_ceil(HEAD_PANEL)))?,
             queries: [Buffer::new(queries)?, Buffer::new(queries)?],
             attended: Vec::with_capacity(QUERY_BATCH.max(spec.heads)),
+            attention_room: Box::default(),
             routes: Vec::with_capacity(MAX_ROWS * active),
-            chosen: Vec::with_capacity(MAX_BEST + Ranking::SLACK),
+            guesses: Vec::with_capacity(experts),
+            chosen: Buffer::new(CHOSEN + LONGEST_BAND + 4)?,
             stored_row: Vec::with_capacity(DType::F32.row_bytes(widest)),
             packer: Packer::new(model.kernels, Default::default(), spec.width),
             bounds: Buffer::new(SCREEN_BATCH * vocab)?,
