@@ -60,7 +60,7 @@ pub use source::Source;
 pub use spec::{
     Activation, FeedForward, Groups, Latent, Layer, Mixer, ModelSpec, NormKind, Routing, Scoring,
 };
-pub use tensor::Tensor;
+pub use tensor::{Sectors, Tensor};
 pub use text::{
     SamplingDefaults, TextSpec, TokenKind, TokenizerData, TokenizerJson, Vocabulary, VocabularyKind,
 };

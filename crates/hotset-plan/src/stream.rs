@@ -1,8 +1,10 @@
 //! Dividing the layers' weights between a tier that is too small for them and the one below.
 
 use hotset_format::{Role, Step};
+use hotset_kernels::TILE_ROWS;
+use hotset_topology::os::SECTOR;
 
-use crate::{Plan, Sharded};
+use crate::{HEAD_PANEL, Plan, Sharded, layout_of};
 
 /// The sizes of what moves between tiers: a step's matrices together, or one expert's.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,6 +41,19 @@ impl Sharded {
 }
 
 impl Plan {
+    /// Streamed rows that a worker packs at a time.
+    pub const PASSING_ROWS: usize = 2 * TILE_ROWS;
+
+    /// Room for a worker to pack those in, or a panel of the head.
+    pub fn passing_bytes(&self) -> usize {
+        let bytes =
+            |matrix: &Sharded, rows| layout_of(matrix.dtype).matrix_bytes(rows, matrix.weight.cols);
+        let matrices = self.steps.iter().flat_map(|step| step.matrices());
+        matrices
+            .map(|matrix| bytes(matrix, Self::PASSING_ROWS))
+            .fold(bytes(&self.head, HEAD_PANEL), usize::max)
+    }
+
     /// The bytes of `step` that can be in one tier or another, which are all but a router's.
     pub fn moved_bytes(&self, step: usize) -> u64 {
         let moved =
@@ -73,7 +88,8 @@ impl Plan {
         }
         let mut order: Vec<usize> = (0..steps.len()).filter(|&at| step_bytes[at] > 0).collect();
         order.sort_by_key(|&step| spread(step));
-        let ring_bytes = 2 * step_bytes.iter().max().unwrap_or(&0);
+        // A step takes whole sectors of the ring.
+        let ring_bytes = 2 * step_bytes.iter().max().unwrap_or(&0).next_multiple_of(SECTOR as u64);
         let least_slots = least_slots.min(experts);
         Stream { step_bytes, order, ring_bytes, slot_bytes, experts, least_slots }
     }

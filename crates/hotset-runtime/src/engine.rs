@@ -74,7 +74,15 @@ impl Engine {
         let loaded = engine.on_each_worker(|worker| {
             Ok((Shard::load(model, &model.items, catalog.as_ref(), worker)?, Scratch::new(model)?))
         })?;
-        if let Some((catalog, (disk, ram))) = catalog.zip(streamed) {
+        if let Some((mut catalog, (disk, ram))) = catalog.zip(streamed) {
+            // A GPU is sent tiles.
+            if model.plan.vram.is_none() {
+                catalog.leave_unpacked(
+                    &model.checkpoint,
+                    &model.items,
+                    disk.stream.ring_bytes as usize,
+                );
+            }
             let cpus = cpus.into_iter().collect();
             engine.model.streamer =
                 Some(Streamer::new(catalog, disk, ram.budget, (cpus, kernels))?);

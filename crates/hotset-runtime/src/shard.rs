@@ -3,12 +3,17 @@
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use hotset_format::{Reader, Role, Tensor, Unpacked, Weight};
+use hotset_format::{DType, Reader, Role, Tensor, Unpacked, Weight};
 use hotset_kernels::{CACHE_LINE, Layout, TILE_ROWS, Tiles};
 use hotset_plan::{Sharded, layout_of};
 use hotset_topology::os::Region;
 
-use crate::{Result, model::Model, packer::Packer, stream::Catalog};
+use crate::{
+    Result,
+    model::Model,
+    packer::Packer,
+    stream::{Catalog, Stored},
+};
 
 /// A matrix or a vector of the model. Steps refer to them by their index in reading order.
 #[derive(Debug)]
@@ -65,14 +70,28 @@ pub(crate) struct Part<'a> {
     arena: &'a [u8],
     /// What the tiles lie in.
     memory: &'a [u8],
+    /// Present where it has rows there, and no tiles.
+    stored: Option<&'a Stored>,
     lookahead: usize,
 }
 
 impl<'a> Part<'a> {
-    /// The same part, whose tiles are in `unit` if it is streamed.
+    /// The same part, which is in `unit` if it is streamed, and there perhaps as it is `stored`.
     #[inline]
-    pub fn within(self, unit: &'a [u8]) -> Self {
-        if self.place.is_streamed { Self { memory: unit, ..self } } else { self }
+    pub fn within(self, unit: &'a [u8], stored: Option<&'a Stored>) -> Self {
+        if self.place.is_streamed { Self { memory: unit, stored, ..self } } else { self }
+    }
+
+    pub fn cols(&self) -> usize {
+        self.place.cols
+    }
+
+    /// If it is not packed, its type and a way to each row.
+    #[inline]
+    pub fn unpacked(&self) -> Option<(DType, impl Fn(usize) -> &'a [u8] + Copy + use<'a>)> {
+        let stored = self.stored?;
+        let all = &self.memory[stored.bytes.clone()];
+        Some((stored.dtype, move |row| stored.sectors.row(all, row)))
     }
 
     /// Its rows, numbered within the whole matrix.
@@ -89,23 +108,27 @@ impl<'a> Part<'a> {
         self.place.longest_row
     }
 
-    /// The tiles and biases of `rows`, which start at a tile.
+    /// The tiles of `rows`, which start at a tile.
     #[inline]
-    pub fn tiles(&self, rows: Range<usize>) -> (Tiles<'a>, Option<&'a [f32]>) {
-        let Place { bias, values, layout, cols, tile_bytes, .. } = self.place;
+    pub fn tiles(&self, rows: Range<usize>) -> Tiles<'a> {
+        let Place { values, layout, cols, tile_bytes, .. } = self.place;
         let rows = rows.start - self.place.rows.start..rows.end - self.place.rows.start;
         let bytes = rows.start / TILE_ROWS * tile_bytes..rows.end.div_ceil(TILE_ROWS) * tile_bytes;
-        let bias = (!bias.is_empty()).then(|| &cast_slice(&self.arena[bias.clone()])[rows.start..]);
-        (
-            Tiles::new(*layout, *cols, &self.memory[values.clone()][bytes])
-                .with_lookahead(self.lookahead),
-            bias,
-        )
+        Tiles::new(*layout, *cols, &self.memory[values.clone()][bytes])
+            .with_lookahead(self.lookahead)
+    }
+
+    /// The biases from `row` on.
+    #[inline]
+    pub fn bias(&self, row: usize) -> Option<&'a [f32]> {
+        let Place { bias, rows, .. } = self.place;
+        (!bias.is_empty()).then(|| &cast_slice(&self.arena[bias.clone()])[row - rows.start..])
     }
 
     /// What its worker reads next, and multiplying this has not prefetched.
     pub fn following(&self) -> &'a [u8] {
-        self.memory.get(self.place.values.end + self.lookahead..).unwrap_or_default()
+        let next = self.memory.get(self.place.values.end + self.lookahead..);
+        next.filter(|_| self.stored.is_none()).unwrap_or_default()
     }
 }
 
@@ -214,7 +237,7 @@ impl Shard {
     pub fn part(&self, item: usize) -> Part<'_> {
         let (place, arena) = (&self.places[item], &*self.arena);
         let memory = if place.is_streamed { &[] } else { arena };
-        Part { place, arena, memory, lookahead: self.lookahead }
+        Part { place, arena, memory, stored: None, lookahead: self.lookahead }
     }
 
     /// A vector's values, and its bias if its kind has one.

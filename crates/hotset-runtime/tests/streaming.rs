@@ -11,9 +11,9 @@ use hotset_plan::{Disk, Options, Plan, Ram, Split};
 use hotset_runtime::{Engine, Error, Scheduler, Settings, Task};
 use hotset_topology::Machine;
 
-fn saved(kind: &str, path: &Path) -> Arc<Checkpoint> {
+fn saved(kind: &str, dtype: DType, path: &Path) -> Arc<Checkpoint> {
     let checkpoint = checkpoint(kind, 333, 1);
-    export(&checkpoint, &checkpoint.synthetic_text(), pure(DType::F16), path).unwrap();
+    export(&checkpoint, &checkpoint.synthetic_text(), pure(dtype), path).unwrap();
     Arc::new(Source::open(path).unwrap().checkpoint().unwrap())
 }
 
@@ -37,8 +37,13 @@ fn logits_do_not_depend_on_the_budget() {
         // GGUF cannot express every kind, and the others are streamed from memory.
         let checkpoint = match index {
             3 | 6 => Arc::new(checkpoint(kind, 333, 1)),
-            _ => saved(kind, &folder.path().join(format!("{index}.gguf"))),
+            _ => saved(
+                kind,
+                DType::WRITABLE[index % 3],
+                &folder.path().join(format!("{index}.gguf")),
+            ),
         };
+        // Rows of the file's own type go through the ring as they are, and others as tiles.
         for dtype in [DType::WRITABLE[index % 3], DType::WRITABLE[3 + index % 2]] {
             let expected = logits(&mut engine(&checkpoint, dtype, 1), &tokens, 512);
             for (threads, chunk, share) in
@@ -56,10 +61,32 @@ fn logits_do_not_depend_on_the_budget() {
 }
 
 #[test]
+fn stored_blocks_give_the_same_logits_through_the_ring() {
+    let (folder, tokens) = (tempfile::tempdir().unwrap(), tokens(20, 0));
+    let kind = format!(r#"{}, "hidden_size": 192, "intermediate_size": 352"#, KINDS[0]);
+    for dtype in [DType::Q8_0, DType::Q4_0] {
+        let checkpoint = saved(&kind, dtype, &folder.path().join(format!("{dtype}.gguf")));
+        let expected = logits(&mut engine(&checkpoint, dtype, 1), &tokens, 512);
+        for (threads, chunk) in [(1, 1), (3, 512)] {
+            assert!(
+                logits(&mut streamed(&checkpoint, &options(dtype, threads), 0.0), &tokens, chunk)
+                    == expected
+            );
+        }
+        // The prompt is longer than a pass, and the first has no output.
+        let settings = Settings { max_tokens: Some(5), ..Settings::default() };
+        let [resident, from_disk] =
+            [engine(&checkpoint, dtype, 1), streamed(&checkpoint, &options(dtype, 2), 0.0)]
+                .map(|mut engine| generate(&mut engine, &tokens, settings.clone()));
+        assert_eq!(resident, from_disk);
+    }
+}
+
+#[test]
 fn a_batch_shares_each_read_and_only_routed_experts_are_read() {
     let folder = tempfile::tempdir().unwrap();
     let reads = |kind: &str, sequences: usize| {
-        let checkpoint = saved(kind, &folder.path().join("model.gguf"));
+        let checkpoint = saved(kind, DType::F16, &folder.path().join("model.gguf"));
         let mut engine = streamed(&checkpoint, &options(DType::F16, 2), 0.0);
         let settings = Settings {
             max_tokens: Some(40),
@@ -81,7 +108,7 @@ fn a_file_that_shrinks_is_an_error() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("model.gguf");
     for (kind, share) in [(KINDS[0], Some(0.0)), (KINDS[4], Some(0.5)), (KINDS[1], None)] {
-        let (checkpoint, options) = (saved(kind, &path), options(DType::F16, 2));
+        let (checkpoint, options) = (saved(kind, DType::F16, &path), options(DType::F16, 2));
         let mut engine = match share {
             Some(share) => streamed(&checkpoint, &options, share),
             None => engine_on(&checkpoint, &options, Kernels::best()),

@@ -1,8 +1,11 @@
 //! A typed view of stored rows.
 
 pub(crate) mod fp8;
+mod sectors;
 
 use std::{ops::Range, sync::Arc};
+
+pub use sectors::Sectors;
 
 use crate::{DType, Error, Reader, Result, Unpacked, error::invalid, storage::Storage};
 

@@ -48,6 +48,16 @@ impl<'a> Output<'a> {
         Self { bias, ..self }
     }
 
+    /// The same output for the rows after the first `rows`.
+    #[inline]
+    pub fn after(&mut self, rows: usize) -> Output<'_> {
+        Output {
+            values: &mut self.values[rows..],
+            bias: self.bias.map(|bias| &bias[rows..]),
+            ..*self
+        }
+    }
+
     /// Products are multiplied by `scale` and added to the values already there.
     #[inline]
     pub fn adding(self, scale: f32) -> Self {

@@ -139,7 +139,7 @@ impl Device {
             let bay = &self.homes.bays[self.next_bay];
             self.next_bay = 1 - self.next_bay;
             // SAFETY: the tiles are copied before the step is left.
-            let (tiles, must_leave) = unsafe { streamer.step(index) };
+            let (tiles, must_leave, _) = unsafe { streamer.step(index) };
             self.executor.upload(bay, 0, tiles)?;
             // It stands in for every worker.
             model.shards.iter().filter(|_| must_leave).for_each(|_| streamer.leave(index));

@@ -2,14 +2,18 @@
 
 use std::ops::Range;
 
-use hotset_format::{Checkpoint, DType, Step, Tensor};
+use hotset_format::{Checkpoint, DType, Sectors, Step, Tensor};
 use hotset_kernels::TILE_ROWS;
 use hotset_plan::layout_of;
+use hotset_topology::os::SECTOR;
 
+use super::state::Area;
 use crate::{packer::band_at, shard::Item};
 
 /// Bytes in one read: enough for a disk's full rate, and few enough to be packed from the cache.
 const BAND_BYTES: usize = 1 << 20;
+/// The same where nothing is packed, and so the cache does not matter.
+const SECTORS_BYTES: usize = 4 << 20;
 
 /// Units are numbered: first one for each step, then one for each expert.
 pub(crate) struct Catalog {
@@ -24,6 +28,17 @@ pub(crate) struct Catalog {
 struct Unit {
     pieces: Vec<Piece>,
     bytes: usize,
+    /// Its matrices, if it goes through the ring as they are stored.
+    stored: Vec<Stored>,
+}
+
+/// A matrix that is left for its workers to pack.
+pub(crate) struct Stored {
+    pub item: usize,
+    pub sectors: Sectors,
+    pub dtype: DType,
+    /// Where it lies within its unit.
+    pub bytes: Range<usize>,
 }
 
 /// Rows that fill consecutive tiles.
@@ -37,14 +52,21 @@ struct Piece {
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Cursor {
     piece: usize,
-    row: usize,
+    /// A row, or a byte of what is stored.
+    within: usize,
 }
 
-/// The rows of one read, and where their tiles go within the unit.
-pub(super) struct Band {
-    pub rows: Tensor,
-    pub dtype: DType,
-    pub tiles: Range<usize>,
+/// One read, and where it goes within the unit.
+pub(super) struct Band<'a> {
+    pub source: Source<'a>,
+    pub bytes: Range<usize>,
+}
+
+pub(super) enum Source<'a> {
+    /// Rows to pack in this type.
+    Rows(Tensor, DType),
+    /// Sectors to take as they are, from this byte on.
+    Sectors(&'a Sectors, usize),
 }
 
 impl Catalog {
@@ -89,6 +111,39 @@ impl Catalog {
         }
     }
 
+    /// Has steps go through a ring of `capacity` bytes unpacked, where their rows need no converting
+    /// and lie together. Tiles that are read once are not worth writing to RAM.
+    pub fn leave_unpacked(&mut self, checkpoint: &Checkpoint, items: &[Item], capacity: usize) {
+        let mut steps: Vec<_> = (0..self.steps()).map(|_| Some(Vec::<Stored>::new())).collect();
+        for (item, place) in self.places.iter().enumerate() {
+            let Some(step) = place.and_then(|(unit, _)| steps.get_mut(unit)) else { continue };
+            let (matrix, dtype) = (items[item].matrix(), items[item].matrix().dtype);
+            let rows = checkpoint.tensor(&matrix.weight);
+            let is_compact = rows.stored_bytes() <= rows.rows() * dtype.row_bytes(rows.cols());
+            let sectors = rows.sectors().filter(|_| rows.dtype() == dtype && is_compact);
+            *step = step.take().zip(sectors).and_then(|(mut stored, sectors)| {
+                let start = stored.last().map_or(0, |last| last.bytes.end);
+                let end = start + sectors.bytes();
+                stored.push(Stored { item, sectors, dtype, bytes: start..end });
+                (end <= capacity).then_some(stored)
+            });
+        }
+        for (unit, stored) in self.units.iter_mut().zip(steps) {
+            unit.stored = stored.unwrap_or_default();
+        }
+    }
+
+    /// The matrices of `unit` if it lies unpacked in `area`, and otherwise none.
+    pub(super) fn stored(&self, unit: usize, area: Area) -> &[Stored] {
+        if area == Area::Ring { &self.units[unit].stored } else { &[] }
+    }
+
+    /// What `unit` takes of `area`. In the ring that is whole sectors, so that any can be read into.
+    pub(super) fn bytes_in(&self, unit: usize, area: Area) -> usize {
+        let bytes = self.stored(unit, area).last().map_or(self.bytes(unit), |last| last.bytes.end);
+        if area == Area::Ring { bytes.next_multiple_of(SECTOR) } else { bytes }
+    }
+
     /// The unit of `item`, if it moves, and its offset there.
     pub fn place(&self, item: usize) -> Option<(usize, usize)> {
         *self.places.get(item)?
@@ -118,17 +173,36 @@ impl Catalog {
     }
 
     /// The band of `unit` at `cursor`, and the cursor of the next if there is one.
-    pub(super) fn band(&self, unit: usize, cursor: Cursor) -> (Band, Option<Cursor>) {
-        let pieces = &self.units[unit].pieces;
-        let Piece { rows, dtype, offset } = &pieces[cursor.piece];
-        let (band, tiles) = band_at(rows, *dtype, cursor.row, BAND_BYTES);
-        let end = cursor.row + band.rows();
-        let next = match end < rows.rows() {
-            true => Cursor { row: end, ..cursor },
-            false => Cursor { piece: cursor.piece + 1, row: 0 },
+    pub(super) fn band(
+        &self,
+        unit: usize,
+        area: Area,
+        cursor: Cursor,
+    ) -> (Band<'_>, Option<Cursor>) {
+        let (stored, pieces) = (self.stored(unit, area), &self.units[unit].pieces);
+        let (band, end, len, count) = match stored.get(cursor.piece) {
+            Some(Stored { sectors, bytes, .. }) => {
+                let end = bytes.len().min(cursor.within + SECTORS_BYTES);
+                let (source, len) = (Source::Sectors(sectors, cursor.within), bytes.len());
+                (
+                    Band { source, bytes: bytes.start + cursor.within..bytes.start + end },
+                    end,
+                    len,
+                    stored.len(),
+                )
+            }
+            None => {
+                let Piece { rows, dtype, offset } = &pieces[cursor.piece];
+                let (own, tiles) = band_at(rows, *dtype, cursor.within, BAND_BYTES);
+                let (end, bytes) =
+                    (cursor.within + own.rows(), offset + tiles.start..offset + tiles.end);
+                (Band { source: Source::Rows(own, *dtype), bytes }, end, rows.rows(), pieces.len())
+            }
         };
-        let band =
-            Band { rows: band, dtype: *dtype, tiles: offset + tiles.start..offset + tiles.end };
-        (band, (next.piece < pieces.len()).then_some(next))
+        let next = match end < len {
+            true => Cursor { within: end, ..cursor },
+            false => Cursor { piece: cursor.piece + 1, within: 0 },
+        };
+        (band, (next.piece < count).then_some(next))
     }
 }

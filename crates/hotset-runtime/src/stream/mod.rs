@@ -2,7 +2,8 @@
 //!
 //! Some steps keep a fixed place, since recency is of no use on a cyclic scan. The rest pass through
 //! a ring, read ahead in step order. Experts are cached in slots. Loader threads read past the page
-//! cache, and pack exactly the tiles that a resident model has, so the logits are the same.
+//! cache, and pack what stays for a while; the workers pack what only passes through. Both make
+//! exactly the tiles that a resident model has, so the logits are the same.
 #![allow(unsafe_code)]
 
 mod catalog;
@@ -18,7 +19,8 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-pub(crate) use catalog::Catalog;
+use catalog::Source;
+pub(crate) use catalog::{Catalog, Stored};
 use hotset_format::Reader;
 use hotset_kernels::Kernels;
 use hotset_plan::{Disk, Split};
@@ -196,13 +198,18 @@ impl Shared {
             };
             if desk.failure.is_none() {
                 drop(desk);
-                let range = place.offset + band.tiles.start..place.offset + band.tiles.end;
+                let range = place.offset + band.bytes.start..place.offset + band.bytes.end;
                 // SAFETY: a unit's place is its own, its bands do not overlap, and no one is given
                 // its bytes until all of them have finished.
-                let tiles = unsafe { self.areas[place.area as usize].write(range) };
-                let outcome = packer.pack_band(&band.rows, band.dtype, tiles, |_| ());
+                let out = unsafe { self.areas[place.area as usize].write(range) };
+                let (outcome, bytes) = match band.source {
+                    Source::Rows(rows, dtype) => {
+                        (packer.pack_band(&rows, dtype, out, |_| ()), rows.stored_bytes())
+                    }
+                    Source::Sectors(sectors, at) => (sectors.read(at, out), out.len()),
+                };
                 desk = lock(&self.desk);
-                desk.state.reads.bytes += band.rows.stored_bytes() as u64;
+                desk.state.reads.bytes += bytes as u64;
                 desk.failure = desk.failure.take().or(outcome.err());
             }
             if desk.state.finish_band(unit, &self.catalog) || desk.paused {
@@ -225,23 +232,25 @@ impl Shared {
     /// # Safety
     /// The slice must not be used once the unit can lose this place.
     unsafe fn bytes(&self, unit: usize, place: Place) -> &[u8] {
-        let range = place.offset..place.offset + self.catalog.bytes(unit);
+        let range = place.offset..place.offset + self.catalog.bytes_in(unit, place.area);
         // SAFETY: the unit is complete, so no loader writes here until it has lost this place.
         unsafe { self.areas[place.area as usize].read(range) }
     }
 
-    /// Waits for the matrices of `step`, and says whether to [`Self::leave`] it afterwards.
+    /// Waits for the matrices of `step`. Gives their bytes, whether to [`Self::leave`] it afterwards,
+    /// and where they lie if they are not packed.
     ///
     /// # Safety
     /// The slice must not be used after that, nor after the pass.
-    pub unsafe fn step(&self, step: usize) -> (&[u8], bool) {
+    pub unsafe fn step(&self, step: usize) -> (&[u8], bool, &[Stored]) {
         let mut desk = lock(&self.desk);
 
         loop {
             if let Some(place) = desk.state.present(step) {
                 // SAFETY: a ring keeps a step until every reader has left, and homes change only
                 // between passes.
-                return (unsafe { self.bytes(step, place) }, place.area == Area::Ring);
+                let bytes = unsafe { self.bytes(step, place) };
+                return (bytes, place.area == Area::Ring, self.catalog.stored(step, place.area));
             }
             desk.state.hurry(step);
             desk = self.wait(desk);

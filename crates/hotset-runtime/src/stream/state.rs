@@ -131,11 +131,14 @@ impl State {
         while self.ring.len() < self.cycle.len() {
             let span = |entry: Option<&(usize, usize)>| {
                 let (step, _) = *entry?;
-                self.places[step].map(|place| place.offset..place.offset + catalog.bytes(step))
+                self.places[step]
+                    .map(|place| place.offset..place.offset + catalog.bytes_in(step, Area::Ring))
             };
             let (step, capacity) = (self.cycle[0], self.stream.ring_bytes as usize);
             let ends = span(self.ring.front()).zip(span(self.ring.back()));
-            let Some(offset) = ring_gap(ends, catalog.bytes(step), capacity) else { break };
+            let Some(offset) = ring_gap(ends, catalog.bytes_in(step, Area::Ring), capacity) else {
+                break;
+            };
             self.load(step, Area::Ring, offset, false);
             self.ring.push_back((step, self.readers));
             self.cycle.rotate_left(1);
@@ -181,11 +184,12 @@ impl State {
     }
 
     /// The next band to read, with its unit and that unit's place.
-    pub fn start_band(&mut self, catalog: &Catalog) -> Option<(usize, Place, Band)> {
+    pub fn start_band<'a>(&mut self, catalog: &'a Catalog) -> Option<(usize, Place, Band<'a>)> {
         let load = self.queue.front_mut()?;
-        let (unit, (band, next)) = (load.unit, catalog.band(load.unit, load.cursor));
+        let place = self.places[load.unit].as_mut().expect("a queued unit has a place");
+        let (unit, (band, next)) = (load.unit, catalog.band(load.unit, place.area, load.cursor));
         self.reads.guessed += u64::from(load.is_guess && load.cursor == Cursor::default());
-        let place = self.places[unit].as_mut().expect("a queued unit has a place");
+
         match next {
             Some(next) => (load.cursor, place.unfinished) = (next, place.unfinished + 1),
             None => drop(self.queue.pop_front()),
@@ -200,7 +204,8 @@ impl State {
         let place = self.places[unit].as_mut().expect("a unit that is being read keeps its place");
         place.unfinished -= 1;
         if place.unfinished == 0 {
-            let (touched, bytes) = (&mut self.touched[place.area as usize], catalog.bytes(unit));
+            let (touched, bytes) =
+                (&mut self.touched[place.area as usize], catalog.bytes_in(unit, place.area));
             // Homes are filled in any order, but only once. The others fill from their starts.
             *touched = match place.area {
                 Area::Homes => *touched + bytes,

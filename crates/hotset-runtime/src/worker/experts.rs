@@ -9,7 +9,7 @@ use hotset_kernels::{Output, TILE_ROWS};
 use super::{
     Array, Worker,
     feed_forward::{Network, panel_rows},
-    multiply, runs,
+    runs,
 };
 use crate::profile::Phase;
 
@@ -174,7 +174,7 @@ impl Worker<'_, '_> {
             let inputs = cast_slice(&hidden[words.clone()]);
             for rows in runs(part.rows(), panel_rows(1, group.len())) {
                 let padded = rows.len().next_multiple_of(TILE_ROWS);
-                multiply(kernels, part, rows.clone(), inputs, Output::new(&mut s.panel, padded));
+                s.multiplier.run(part, rows.clone(), inputs, Output::new(&mut s.panel, padded));
                 for (&(_, row, weight), product) in group.iter().zip(s.panel.chunks_exact(padded)) {
                     let out = &mut residual[row * s.strides.residual..][rows.clone()];
                     kernels.add_scaled(out, weight * scale, &product[..rows.len()]);

@@ -6,7 +6,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use hotset_format::{Input, Project, Up};
 use hotset_kernels::{BLOCK, Layout, Output};
 
-use super::{Array, Worker, multiply, normalize, runs, scratch::PANEL};
+use super::{Array, Worker, normalize, runs, scratch::PANEL};
 use crate::profile::Phase;
 
 /// The matrices of one feed-forward network.
@@ -81,12 +81,12 @@ impl Worker<'_, '_> {
                 let (units, ups) =
                     s.panel[..2 * tokens.len() * width].split_at_mut(tokens.len() * width);
                 if network.gate.is_some() {
-                    multiply(kernels, gate, rows.clone(), gate_input, Output::new(units, width));
-                    multiply(kernels, up, rows.clone(), up_input, Output::new(ups, width));
+                    s.multiplier.run(gate, rows.clone(), gate_input, Output::new(units, width));
+                    s.multiplier.run(up, rows.clone(), up_input, Output::new(ups, width));
                     kernels.activate(model.activation, units);
                     kernels.multiply(units, ups);
                 } else {
-                    multiply(kernels, up, rows.clone(), up_input, Output::new(units, width));
+                    s.multiplier.run(up, rows.clone(), up_input, Output::new(units, width));
                     kernels.activate(model.activation, units);
                 }
                 let words =
@@ -128,7 +128,7 @@ impl Worker<'_, '_> {
                 if step.input == Input::Mixed { &self.s.encoded } else { cast_slice(hidden) };
             let out = Output::new(&mut out[part.rows().start..], stride);
             let out = if step.post_norm.is_some() { out } else { out.adding(scale) };
-            multiply(kernels, part, part.rows(), &inputs[..tokens * words], out);
+            self.s.multiplier.run(part, part.rows(), &inputs[..tokens * words], out);
             self.team.upcoming = part.following();
         }
         self.post(target, self.rows_of(step.matrix), stride);

@@ -5,9 +5,7 @@ use std::ops::Range;
 use hotset_kernels::{Kernels, Layout, Output, TILE_ROWS, Tiles};
 use hotset_plan::HEAD_PANEL;
 
-use super::{
-    Array, Worker, feed_forward::panel_rows, multiply, normalize, runs, scratch::SCREEN_BATCH,
-};
+use super::{Array, Worker, feed_forward::panel_rows, normalize, runs, scratch::SCREEN_BATCH};
 use crate::{
     MAX_ROWS,
     model::Model,
@@ -154,7 +152,7 @@ impl Worker<'_, '_> {
         for part in model.head[self.shards.clone()].iter().map(|shard| shard.part(0)) {
             for tokens in runs(part.rows(), panel_rows(1, rows.len())) {
                 let stride = tokens.len().next_multiple_of(TILE_ROWS);
-                multiply(kernels, part, tokens.clone(), firsts, Output::new(&mut s.panel, stride));
+                s.multiplier.run(part, tokens.clone(), firsts, Output::new(&mut s.panel, stride));
                 for (index, (row, logits)) in
                     s.rows[rows.clone()].iter().zip(s.panel.chunks_exact_mut(stride)).enumerate()
                 {
@@ -177,8 +175,7 @@ impl Worker<'_, '_> {
                         let start = (at + found) / TILE_ROWS * TILE_ROWS;
                         at = len.min(start + TILE_ROWS);
                         let out = Output::new(&mut logits[start..], TILE_ROWS).adding(1.0);
-                        multiply(
-                            kernels,
+                        s.multiplier.run(
                             part,
                             tokens.start + start..tokens.start + at,
                             second,
@@ -210,11 +207,13 @@ impl Worker<'_, '_> {
                 let stride = tokens.len().next_multiple_of(HEAD_PANEL);
                 let (inputs, out) = (&s.encoded[..words], Output::new(&mut s.panel, stride));
                 if let Some(part) = packed {
-                    multiply(kernels, part, tokens.clone(), inputs, out);
+                    s.multiplier.run(part, tokens.clone(), inputs, out);
                 } else {
-                    let tiles = &mut s.tiles[..layout.matrix_bytes(tokens.len(), cols)];
+                    let tiles = &mut s.multiplier.tiles[..layout.matrix_bytes(tokens.len(), cols)];
                     let stored = model.checkpoint.tensor(&head.weight).slice(tokens.clone());
-                    if let Err(failure) = s.packer.pack_band(&stored, head.dtype, tiles, |_| ()) {
+                    if let Err(failure) =
+                        s.multiplier.packer.pack_band(&stored, head.dtype, tiles, |_| ())
+                    {
                         s.results.failure = Some(failure);
                     }
                     kernels.matmul(Tiles::new(layout, cols, tiles).with_lookahead(0), inputs, out);

@@ -4,7 +4,7 @@
 use hotset_format::{Attention, Latent, LatentProjections};
 use hotset_kernels::Output;
 
-use super::{Array, Worker, attention::Share, multiply};
+use super::{Array, Worker, attention::Share};
 use crate::profile::Phase;
 
 /// The start of the same columns in each row of an array.
@@ -121,8 +121,7 @@ impl Worker<'_, '_> {
                 }
             }
             let out = &mut s.arrays[Array::Projected][to + part.rows().start..];
-            multiply(
-                self.kernels,
+            s.multiplier.run(
                 part,
                 part.rows(),
                 encoded,

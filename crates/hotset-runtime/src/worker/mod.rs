@@ -6,6 +6,7 @@ mod experts;
 mod feed_forward;
 mod head;
 mod latent;
+mod multiplier;
 mod results;
 mod routing;
 mod scratch;
@@ -161,10 +162,11 @@ impl<'a> Worker<'a, '_> {
 
     /// The same rows, shard by shard. They are for the current step or expert only.
     fn parts(&self, matrix: usize) -> impl Iterator<Item = Part<'a>> + use<'a> {
-        let unit = self.supply.unit;
+        let (unit, stored) =
+            (self.supply.unit, self.supply.stored.iter().find(|own| own.item == matrix));
         self.model.shards[self.shards.clone()]
             .iter()
-            .map(move |shard| shard.part(matrix).within(unit))
+            .map(move |shard| shard.part(matrix).within(unit, stored))
     }
 
     fn has_other_teams(&self) -> bool {
@@ -178,7 +180,7 @@ impl<'a> Worker<'a, '_> {
             s.rows.iter().zip(s.arrays[Array::Residual].chunks_exact_mut(s.strides.residual))
         {
             let lines = [&mut out[..width], &mut s.lines[0][..width]];
-            self.model.embed(row, lines, (&mut s.stored_row, &mut s.packer.unpacked[0]));
+            self.model.embed(row, lines, (&mut s.stored_row, &mut s.multiplier.packer.unpacked[0]));
         }
     }
 
@@ -206,8 +208,7 @@ impl<'a> Worker<'a, '_> {
             }
             for part in self.parts(matrix) {
                 let out = &mut self.s.arrays[Array::Projected][index * third + part.rows().start..];
-                multiply(
-                    self.kernels,
+                self.s.multiplier.run(
                     part,
                     part.rows(),
                     &self.s.encoded[..words],
@@ -240,12 +241,6 @@ fn normalize(model: &Model, (weight, bias): (&[f32], &[f32]), x: &[f32], out: &m
         NormKind::Rms => model.kernels.rms_norm(x, weight, model.spec.norm_epsilon, out),
         NormKind::Layer => model.kernels.layer_norm(x, weight, bias, model.spec.norm_epsilon, out),
     }
-}
-
-#[inline]
-fn multiply(kernels: Kernels, part: Part<'_>, rows: Range<usize>, inputs: &[u32], out: Output<'_>) {
-    let (tiles, bias) = part.tiles(rows);
-    kernels.matmul(tiles, inputs, out.with_bias(bias));
 }
 
 /// `range` in runs of at most `step`.

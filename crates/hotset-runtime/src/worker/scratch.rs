@@ -8,11 +8,12 @@ use hotset_plan::HEAD_PANEL;
 
 use super::{
     Results,
+    multiplier::Multiplier,
     team::{Arrays, LABEL_WORDS},
 };
 use crate::{
-    MAX_BEST, MAX_ROWS, buffer::Buffer, model::Model, packer::Packer, pass::Row,
-    profile::Stopwatch, ranking::Ranking, screen::LONGEST_BAND,
+    MAX_BEST, MAX_ROWS, buffer::Buffer, model::Model, pass::Row, profile::Stopwatch,
+    ranking::Ranking, screen::LONGEST_BAND,
 };
 
 /// Floats in a panel: products are finished a panel at a time, while it is in the L2 cache.
@@ -54,14 +55,12 @@ pub(crate) struct Scratch {
     /// Tokens whose exact logits are about to be computed.
     pub(super) chosen: Buffer<u32>,
     pub(super) stored_row: Vec<u8>,
-    pub(super) packer: Packer,
+    pub(super) multiplier: Multiplier,
     /// A screen's upper bounds on the logits.
     pub(super) bounds: Buffer<f32>,
     /// The largest of those in each band.
     pub(super) peaks: Buffer<f32>,
     pub(super) seeds: [Ranking; SCREEN_BATCH],
-    /// Up to a panel of the head, packed for one use.
-    pub(super) tiles: Buffer<u8>,
     pub results: Results,
     pub stopwatch: Stopwatch,
 }
@@ -127,11 +126,10 @@ impl Scratch {
             guesses: Vec::with_capacity(experts),
             chosen: Buffer::new(CHOSEN + LONGEST_BAND + 4)?,
             stored_row: Vec::with_capacity(DType::F32.row_bytes(widest)),
-            packer: Packer::new(model.kernels, Default::default(), spec.width),
+            multiplier: Multiplier::new(model, widest)?,
             bounds: Buffer::new(SCREEN_BATCH * vocab)?,
             peaks: Buffer::new(SCREEN_BATCH * vocab / TILE_ROWS)?,
             seeds: std::array::from_fn(|_| Ranking::new()),
-            tiles: Buffer::new(model.head_layout().matrix_bytes(HEAD_PANEL, spec.width))?,
             results: Results::new(spec)?,
             stopwatch: Stopwatch::default(),
         };

@@ -2,7 +2,7 @@
 
 use std::{cmp::Ordering, ops::Range};
 
-use hotset_kernels::{Output, Sketch, TILE_ROWS, Tiles, prefetch};
+use hotset_kernels::{Output, Sketch, TILE_ROWS, prefetch};
 
 use super::{
     Array, Worker,
@@ -177,25 +177,22 @@ impl Worker<'_, '_> {
         }
     }
 
-    /// Ranks the first `count` of `chosen` for `row`, which is at `index` in its batch. Their rows
-    /// are packed into a tile for the head's own kernel, so their logits have the whole head's bits.
+    /// Ranks the first `count` of `chosen` for `row`, which is at `index` in its batch.
     fn compute_chosen(&mut self, screen: &Screen, (row, index): (usize, usize), count: usize) {
         let (model, kernels, s) = (self.model, self.kernels, &mut *self.s);
         let (row, (planes, words)) = (s.rows[row], planes(model));
-        let (format, cols) = ((model.plan.head.dtype, model.head_layout()), model.spec.width);
+        let format = (model.plan.head.dtype, model.head_layout(), model.spec.width);
         let inputs = &s.encoded[index * planes * words..][..planes * words];
         let penalty = self.pass.sequences.get(row.sequence).penalty_at(row.position);
-        let (tile, best) =
-            (&mut s.tiles[..format.1.tile_bytes(cols)], &mut s.results.best[row.output_index()]);
+        let best = &mut s.results.best[row.output_index()];
         let exact_row = |token: &u32| screen.exact_row(*token as usize);
         let mut ahead = s.chosen[..count].iter().map(exact_row);
         ahead.by_ref().take(TILE_ROWS).for_each(prefetch);
         for tokens in s.chosen[..count].chunks(TILE_ROWS) {
             ahead.by_ref().take(TILE_ROWS).for_each(prefetch);
-            s.packer.pack_tile(format, cols, tokens.iter().map(exact_row), tile);
             let mut products = [0.0; 2 * TILE_ROWS];
-            let tile = Tiles::new(format.1, cols, tile).with_lookahead(0);
-            kernels.matmul(tile, inputs, Output::new(&mut products, TILE_ROWS));
+            let out = Output::new(&mut products, TILE_ROWS);
+            s.multiplier.run_on_rows(format, tokens.iter().map(exact_row), inputs, out);
             let logits = join_planes(kernels, &mut products[..planes * TILE_ROWS], TILE_ROWS);
             for (&token, &mut logit) in tokens.iter().zip(logits) {
                 if logit.partial_cmp(&best.threshold()) != Some(Ordering::Less) {

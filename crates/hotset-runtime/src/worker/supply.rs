@@ -4,12 +4,17 @@
 use std::sync::atomic::Ordering;
 
 use super::{Pass, Worker};
-use crate::{profile::Phase, stream::Shared};
+use crate::{
+    profile::Phase,
+    stream::{Shared, Stored},
+};
 
 pub(super) struct Supply<'a> {
     pub streamer: Option<&'a Shared>,
     /// The matrices of the current step or expert.
     pub unit: &'a [u8],
+    /// Where they lie in it, if they are not packed.
+    pub stored: &'a [Stored],
     must_leave: bool,
     /// The last wave of experts that this worker has asked for.
     waves: usize,
@@ -18,13 +23,13 @@ pub(super) struct Supply<'a> {
 impl<'a> Supply<'a> {
     pub fn new(pass: &Pass<'a>) -> Self {
         let streamer = pass.model.streamer.as_ref().map(|streamer| &*streamer.shared);
-        Self { streamer, unit: &[], must_leave: false, waves: pass.waves }
+        Self { streamer, unit: &[], stored: &[], must_leave: false, waves: pass.waves }
     }
 
     #[inline]
     pub fn leave_step(&mut self, step: usize) {
         if let Some(streamer) = self.streamer.filter(|_| std::mem::take(&mut self.must_leave)) {
-            self.unit = &[];
+            (self.unit, self.stored) = (&[], &[]);
             streamer.leave(step);
         }
     }
@@ -62,7 +67,8 @@ impl Worker<'_, '_> {
         if streamer.catalog.bytes(step) > 0 {
             self.begin(Phase::Disk);
             // SAFETY: parts of it do not outlive the step, after which `leave_step` drops it.
-            (self.supply.unit, self.supply.must_leave) = unsafe { streamer.step(step) };
+            (self.supply.unit, self.supply.must_leave, self.supply.stored) =
+                unsafe { streamer.step(step) };
         }
     }
 

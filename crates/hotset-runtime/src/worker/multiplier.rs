@@ -1,0 +1,60 @@
+//! A worker's products, whether the weights come as tiles or as rows.
+
+use std::{io, ops::Range};
+
+use hotset_format::DType;
+use hotset_kernels::{Kernels, Layout, Output, TILE_ROWS, Tiles, prefetch};
+use hotset_plan::Plan;
+
+use super::runs;
+use crate::{buffer::Buffer, model::Model, packer::Packer, shard::Part};
+
+pub(super) struct Multiplier {
+    kernels: Kernels,
+    pub packer: Packer,
+    /// Rows that are packed for one use.
+    pub tiles: Buffer<u8>,
+}
+
+impl Multiplier {
+    /// For rows of up to `cols`.
+    pub fn new(model: &Model, cols: usize) -> io::Result<Self> {
+        let packer = Packer::new(model.kernels, Default::default(), cols);
+        Ok(Self { kernels: model.kernels, packer, tiles: Buffer::new(model.plan.passing_bytes())? })
+    }
+
+    /// Multiplies `rows` of `part`, which start at a tile, by each of `inputs`.
+    #[inline]
+    pub fn run(&mut self, part: Part<'_>, rows: Range<usize>, inputs: &[u32], out: Output<'_>) {
+        let mut out = out.with_bias(part.bias(rows.start));
+        let Some((dtype, row)) = part.unpacked() else {
+            return self.kernels.matmul(part.tiles(rows), inputs, out);
+        };
+        // A pass with no output has no rows left after its last mixer.
+        for own in runs(rows.clone(), Plan::PASSING_ROWS).filter(|_| !inputs.is_empty()) {
+            let out = out.after(own.start - rows.start);
+            self.run_on_rows(
+                (dtype, part.layout(), part.cols()),
+                own.map(row).inspect(|row| prefetch(row)),
+                inputs,
+                out,
+            );
+        }
+    }
+
+    /// Packs `rows` and multiplies them, so their products have the bits that their own tiles give.
+    #[inline]
+    pub fn run_on_rows<'a>(
+        &mut self,
+        (dtype, layout, cols): (DType, Layout, usize),
+        mut rows: impl ExactSizeIterator<Item = &'a [u8]>,
+        inputs: &[u32],
+        out: Output<'_>,
+    ) {
+        let tiles = &mut self.tiles[..layout.matrix_bytes(rows.len(), cols)];
+        for tile in tiles.chunks_exact_mut(layout.tile_bytes(cols)) {
+            self.packer.pack_tile((dtype, layout), cols, rows.by_ref().take(TILE_ROWS), tile);
+        }
+        self.kernels.matmul(Tiles::new(layout, cols, tiles).with_lookahead(0), inputs, out);
+    }
+}
