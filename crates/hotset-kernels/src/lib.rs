@@ -2,7 +2,8 @@
 //!
 //! Weights are packed into tiles of 16 rows, one row to a lane, so a product needs no horizontal
 //! sum and one tile serves one token or many. On one instruction set, each output has a single
-//! order of summation: it does not depend on which other rows or tokens share the call.
+//! order of summation: it does not depend on which other rows or tokens share the call. Only a
+//! [`Sketch`], which gives bounds, is free of that.
 //!
 //! No kernel allocates, starts a thread or does I/O. Slices of the wrong size are a caller's bug,
 //! and panic.

@@ -134,7 +134,7 @@ fn roots<S: Simd>(s: S, squares: S::F) -> Column {
     lanes.map(f32::sqrt)
 }
 
-/// Clipping the largest value a little makes the steps finer for the rest.
+/// Clipping the largest value a little makes the steps finer for the rest, the more so if they are many.
 #[inline(always)]
 fn step_for<S: Simd>(s: S, columns: &[Column]) -> S::F {
     let (mut highest, mut lowest) = (s.zero(), s.zero());

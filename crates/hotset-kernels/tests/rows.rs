@@ -51,7 +51,17 @@ fn attend(
 ) -> Vec<f32> {
     let (mut states, mut sums) =
         (visible.iter().cloned().map(Attended::new).collect::<Vec<_>>(), vec![0.0; queries.len()]);
-    let room = &mut AttentionRoom::default();
+    // What the room held before must not matter.
+    let (room, nan) = (&mut AttentionRoom::default(), vec![f32::NAN; queries.len()]);
+    let mut all = vec![Attended::new(0..KV_PAGE); visible.len()];
+    kernels.attend(
+        layout,
+        (0, &pages[..layout.page_bytes()], &[]),
+        &nan,
+        &mut all,
+        &mut nan.clone(),
+        room,
+    );
     for (index, page) in pages.chunks(layout.page_bytes()).enumerate() {
         kernels.attend(layout, (index * KV_PAGE, page, &[]), queries, &mut states, &mut sums, room);
     }

@@ -4,7 +4,7 @@ use hotset_format::{Role, Step};
 use hotset_kernels::TILE_ROWS;
 use hotset_topology::os::SECTOR;
 
-use crate::{HEAD_PANEL, Plan, Sharded, layout_of};
+use crate::{Plan, Sharded, layout_of};
 
 /// The sizes of what moves between tiers: a step's matrices together, or one expert's.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,14 +44,13 @@ impl Plan {
     /// Streamed rows that a worker packs at a time.
     pub const PASSING_ROWS: usize = 2 * TILE_ROWS;
 
-    /// Room for a worker to pack those in, or a panel of the head.
+    /// Room for a worker to pack those in.
     pub fn passing_bytes(&self) -> usize {
-        let bytes =
-            |matrix: &Sharded, rows| layout_of(matrix.dtype).matrix_bytes(rows, matrix.weight.cols);
-        let matrices = self.steps.iter().flat_map(|step| step.matrices());
-        matrices
-            .map(|matrix| bytes(matrix, Self::PASSING_ROWS))
-            .fold(bytes(&self.head, HEAD_PANEL), usize::max)
+        let bytes = |matrix: &Sharded| {
+            layout_of(matrix.dtype).matrix_bytes(Self::PASSING_ROWS, matrix.weight.cols)
+        };
+        let dense = self.steps.iter().filter(|step| !matches!(step, Step::Experts(_)));
+        dense.flat_map(|step| step.matrices()).map(bytes).max().unwrap_or(0)
     }
 
     /// The bytes of `step` that can be in one tier or another, which are all but a router's.

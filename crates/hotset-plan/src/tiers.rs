@@ -100,7 +100,8 @@ pub(crate) fn place(
     if !fits(&plan) {
         let (mut stream, loaders) = (plan.stream(), (2 * plan.workers.len()).clamp(4, 16));
 
-        let buffers = loaders * HUGE_PAGE + plan.workers.len() * plan.passing_bytes();
+        // A worker takes rows apart before it packs them, which needs as much again.
+        let buffers = loaders * HUGE_PAGE + plan.workers.len() * 2 * plan.passing_bytes();
         fixed = (fixed + buffers as u64).saturating_sub(plan.layer_bytes());
 
         let context = if named_context { wanted } else { wanted.min(KV_PAGE) };

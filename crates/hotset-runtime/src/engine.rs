@@ -77,7 +77,7 @@ impl Engine {
         if let Some((mut catalog, (disk, ram))) = catalog.zip(streamed) {
             // A GPU is sent tiles.
             if model.plan.vram.is_none() {
-                catalog.leave_unpacked(
+                catalog.leave_as_stored(
                     &model.checkpoint,
                     &model.items,
                     disk.stream.ring_bytes as usize,

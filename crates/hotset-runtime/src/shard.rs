@@ -46,7 +46,7 @@ impl Item {
 #[derive(Clone, Debug)]
 struct Place {
     bias: Range<usize>,
-    /// Of a streamed matrix, within its unit.
+    /// Of a streamed matrix, within the tiles of its unit.
     values: Range<usize>,
     is_streamed: bool,
     rows: Range<usize>,
@@ -88,7 +88,7 @@ impl<'a> Part<'a> {
 
     /// If it is not packed, its type and a way to each row.
     #[inline]
-    pub fn unpacked(&self) -> Option<(DType, impl Fn(usize) -> &'a [u8] + Copy + use<'a>)> {
+    pub fn stored_rows(&self) -> Option<(DType, impl Fn(usize) -> &'a [u8] + Copy + use<'a>)> {
         let stored = self.stored?;
         let all = &self.memory[stored.bytes.clone()];
         Some((stored.dtype, move |row| stored.sectors.row(all, row)))

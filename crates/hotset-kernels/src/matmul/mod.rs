@@ -90,9 +90,9 @@ impl Kernels {
         }
     }
 
-    /// Multiplies the `tiles` of a sketch by rows from [`Self::encode_for_sketch`], prefetching
-    /// `lookahead` bytes ahead. Raises each row's entry in `peaks` to its largest product that is
-    /// not NaN. A product's last bits may depend on how many rows there are.
+    /// Multiplies the `tiles` of a sketch by tokens from [`Self::encode_for_sketch`], prefetching
+    /// `lookahead` bytes ahead. Raises each token's entry in `peaks` to its largest product that is
+    /// not NaN. A product's last bits may depend on how many tokens there are.
     pub fn multiply_sketch(
         self,
         sketch: Sketch,
@@ -205,7 +205,8 @@ trait Product: Copy {
     /// Adds the products of `T` tiles and `N` tokens to `totals`, a block at a time.
     ///
     /// # Safety
-    /// `operands` must point at `T` tiles of this layout and `N` rows encoded for it.
+    /// `operands` must point at `T` tiles of this layout and `N` rows encoded for it. A sketch's must
+    /// be a pair, or lie within one that can be read whole.
     unsafe fn accumulate<S: Simd, const T: usize, const N: usize>(
         self,
         s: S,
@@ -322,7 +323,8 @@ fn register_block<S: Simd, P: Product, const T: usize, const N: usize>(
             let first = weights.as_ptr().wrapping_add(tile * tile_bytes);
             let operands =
                 Operands { tile: first, index: tile, tile_bytes, input, input_words, cols, ahead };
-            // SAFETY: `Job::new` checked the job's sizes, and these tiles and tokens lie within them.
+            // SAFETY: these tiles and tokens lie within the job, whose sizes were checked. A
+            // sketch has whole pairs, and they are taken from an even tile on.
             unsafe { product.accumulate(s, operands, &mut totals) };
             for (n, totals) in totals.into_iter().enumerate() {
                 for (t, mut total) in totals.into_iter().enumerate() {

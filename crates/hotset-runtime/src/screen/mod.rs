@@ -22,7 +22,7 @@ use std::ops::Range;
 use basis::{Basis, length, underflow};
 use hotset_kernels::{BLOCK, Kernels, Output, Sketch};
 
-use shard::{Longest, ScreenShard};
+use shard::{Extremes, ScreenShard};
 
 use crate::model::Model;
 
@@ -36,7 +36,7 @@ const USUAL_LOSS: f32 = 0.006;
 pub(crate) struct Screen {
     basis: Basis,
     shards: Vec<ScreenShard>,
-    longest: Longest,
+    extremes: Extremes,
     vocab: usize,
     band: usize,
     /// For each band, its shard and how many rows come before it there.
@@ -63,10 +63,10 @@ impl Screen {
         let (vocab, workers) = (model.spec.vocab, shards.len());
         let band = band_rows(vocab, workers);
         Self {
-            longest: shards
+            extremes: shards
                 .iter()
-                .map(|shard| shard.longest)
-                .fold(Longest::default(), Longest::max),
+                .map(|shard| shard.extremes)
+                .fold(Extremes::default(), Extremes::max),
             vocab,
             band,
             places: (0..vocab.div_ceil(band))
@@ -88,12 +88,11 @@ impl Screen {
     pub fn encode(
         &self,
         kernels: Kernels,
-
         hidden: &[f32],
         line: &mut [f32],
         out: &mut [u32],
     ) -> f32 {
-        let (sketch, longest) = (self.sketch(), self.longest);
+        let (sketch, extremes) = (self.sketch(), self.extremes);
         let factors = &mut [0.0; BLOCK][..sketch.sides];
         line.copy_from_slice(hidden);
         self.basis.split_state(kernels, line, factors);
@@ -109,18 +108,21 @@ impl Screen {
         let terms = (hidden.len() / BLOCK + 2 * BLOCK + 2 * sketch.sides) as f32;
         let rounding = 9e-5 * whole + 3.0 * terms * f32::EPSILON * (whole + rest + shares);
         kernels.dot(&self.basis.mean, hidden)
-            + (size(line) - USUAL_LOSS * rest).max(0.0) * longest.copy
-            + shares * longest.side_loss
-            + rounding * longest.any
+            + (size(line) - USUAL_LOSS * rest).max(0.0) * extremes.copy
+            + shares * extremes.side_loss
+            + rounding * extremes.any
     }
 
-    /// The tokens of each band of `shards`.
+    /// The tokens below `end` of each band of `shards`.
     pub fn bands(
         &self,
         shards: Range<usize>,
+        end: usize,
     ) -> impl Iterator<Item = Range<usize>> + Clone + use<> {
         let (vocab, band, workers) = (self.vocab, self.band, self.shards.len());
-        shards.flat_map(move |shard| bands(vocab, band, shard, workers))
+        shards
+            .flat_map(move |shard| bands(vocab, band, shard, workers))
+            .map(move |band| band.start.min(end)..band.end.min(end))
     }
 
     /// The shard of `token`, and how many rows come before it there.

@@ -15,14 +15,14 @@ const LARGEST_HALF: f32 = 65504.0;
 
 pub(super) struct ScreenShard {
     pub tiles: Region,
-    pub longest: Longest,
+    pub extremes: Extremes,
     /// The true rows in the head's type, in huge pages since they are read at random.
     pub exact: Region,
 }
 
 /// Bounds over all rows.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Longest {
+pub(super) struct Extremes {
     /// On `|s|`.
     pub copy: f32,
     /// On `|s|`, `|w|` and `|w - m|`.
@@ -31,17 +31,17 @@ pub(super) struct Longest {
     pub side_loss: f32,
 }
 
-/// The largest magnitude. It keeps a NaN, which then rules nothing out.
-fn peak(values: &[f32]) -> f32 {
+/// Keeps a NaN, which then rules nothing out.
+fn largest_size(values: &[f32]) -> f32 {
     f32::from_bits(values.iter().fold(0, |peak, value| peak.max(value.abs().to_bits())))
 }
 
-impl Longest {
+impl Extremes {
     pub fn max(self, other: Self) -> Self {
         Self {
-            copy: peak(&[self.copy, other.copy]),
-            any: peak(&[self.any, other.any]),
-            side_loss: peak(&[self.side_loss, other.side_loss]),
+            copy: largest_size(&[self.copy, other.copy]),
+            any: largest_size(&[self.any, other.any]),
+            side_loss: largest_size(&[self.side_loss, other.side_loss]),
         }
     }
 }
@@ -54,8 +54,8 @@ impl ScreenShard {
         let (band, row_bytes) = (band_rows(model.spec.vocab, workers), head.dtype.row_bytes(cols));
         let bands = bands(model.spec.vocab, band, worker, workers);
         let rows = bands.clone().map(|band| band.len()).sum();
-        let (mut tiles, mut longest) =
-            (Region::dense(basis.sketch.bytes(rows))?, Longest::default());
+        let (mut tiles, mut extremes) =
+            (Region::dense(basis.sketch.bytes(rows))?, Extremes::default());
         let pair_bytes = basis.sketch.bytes(Sketch::ROWS);
         let mut exact = Region::dense(rows * row_bytes)?;
 
@@ -79,14 +79,14 @@ impl ScreenShard {
                 }
                 kernels.pack(Layout::F32, cols, Rows::Floats(&rows), cast_slice_mut(&mut columns));
                 let (centred, products) = splitter.split(&mut columns);
-                let any = peak(&centred) + mean_length + 2.0 * underflow;
+                let any = largest_size(&centred) + mean_length + 2.0 * underflow;
                 let out = (&mut tiles[tile / 2 * pair_bytes..][..pair_bytes], tile % 2);
                 let own = store(kernels, basis.sketch, (&columns[..cols], products), out);
-                longest = longest.max(own).max(Longest { any, ..own });
+                extremes = extremes.max(own).max(Extremes { any, ..own });
                 tile += 1;
             }
         }
-        Ok(Self { tiles, longest, exact })
+        Ok(Self { tiles, extremes, exact })
     }
 }
 
@@ -96,7 +96,7 @@ fn store(
     sketch: Sketch,
     (columns, products): (&[Column], &[Column]),
     (pair, tile): (&mut [u8], usize),
-) -> Longest {
+) -> Extremes {
     let (Sketch { cols, sides, .. }, lengths) = (sketch, kernels.row_lengths(columns));
     let errors =
         kernels.sketch_rows(sketch, columns, (pair, tile)).map(|error| error + underflow(cols));
@@ -107,11 +107,14 @@ fn store(
     // Raised, so that neither the sums above nor the rounding to f16 leave it short.
     side[sides - 1] =
         std::array::from_fn(|lane| 1.004 * (errors[lane] + USUAL_LOSS * sizes[lane]) + 6e-8);
-    // An infinite `p[j]` could give a bound of minus infinity.
-    if peak(products.as_flattened()) > LARGEST_HALF {
+    // An infinite `p[j]` could give a bound of minus infinity. With a loss of NaN, all rows are computed.
+    let overflows = largest_size(products.as_flattened()) > LARGEST_HALF;
+    if overflows {
         side[sides - 1].fill(f32::NAN);
     }
     kernels.sketch_sides(side, (pair, tile));
-    let (copy, side_loss) = (peak(&sizes), peak(side[..sides - 1].as_flattened()));
-    Longest { copy, any: copy, side_loss }
+    let side_loss =
+        if overflows { f32::NAN } else { largest_size(side[..sides - 1].as_flattened()) };
+    let copy = largest_size(&sizes);
+    Extremes { copy, any: copy, side_loss }
 }

@@ -5,7 +5,6 @@ use std::ops::Range;
 use hotset_format::{Checkpoint, DType, Sectors, Step, Tensor};
 use hotset_kernels::TILE_ROWS;
 use hotset_plan::layout_of;
-use hotset_topology::os::SECTOR;
 
 use super::state::Area;
 use crate::{packer::band_at, shard::Item};
@@ -18,7 +17,7 @@ const SECTORS_BYTES: usize = 4 << 20;
 /// Units are numbered: first one for each step, then one for each expert.
 pub(crate) struct Catalog {
     units: Vec<Unit>,
-    /// For each item that moves, its unit and its offset there.
+    /// For each item that moves, its unit and the offset of its tiles there.
     places: Vec<Option<(usize, usize)>>,
     /// For each step, the unit of its first expert.
     first_experts: Vec<usize>,
@@ -111,9 +110,9 @@ impl Catalog {
         }
     }
 
-    /// Has steps go through a ring of `capacity` bytes unpacked, where their rows need no converting
-    /// and lie together. Tiles that are read once are not worth writing to RAM.
-    pub fn leave_unpacked(&mut self, checkpoint: &Checkpoint, items: &[Item], capacity: usize) {
+    /// Has steps go through a ring of `capacity` bytes as they are stored, where their rows
+    /// need no converting and lie together. Tiles that are read once are not worth writing out.
+    pub fn leave_as_stored(&mut self, checkpoint: &Checkpoint, items: &[Item], capacity: usize) {
         let mut steps: Vec<_> = (0..self.steps()).map(|_| Some(Vec::<Stored>::new())).collect();
         for (item, place) in self.places.iter().enumerate() {
             let Some(step) = place.and_then(|(unit, _)| steps.get_mut(unit)) else { continue };
@@ -133,15 +132,14 @@ impl Catalog {
         }
     }
 
-    /// The matrices of `unit` if it lies unpacked in `area`, and otherwise none.
+    /// The matrices of `unit` if it lies as it is stored in `area`, and otherwise none.
     pub(super) fn stored(&self, unit: usize, area: Area) -> &[Stored] {
         if area == Area::Ring { &self.units[unit].stored } else { &[] }
     }
 
-    /// What `unit` takes of `area`. In the ring that is whole sectors, so that any can be read into.
+    /// What `unit` takes of `area`.
     pub(super) fn bytes_in(&self, unit: usize, area: Area) -> usize {
-        let bytes = self.stored(unit, area).last().map_or(self.bytes(unit), |last| last.bytes.end);
-        if area == Area::Ring { bytes.next_multiple_of(SECTOR) } else { bytes }
+        self.stored(unit, area).last().map_or(self.bytes(unit), |last| last.bytes.end)
     }
 
     /// The unit of `item`, if it moves, and its offset there.

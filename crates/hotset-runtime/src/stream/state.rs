@@ -3,6 +3,7 @@
 use std::{collections::VecDeque, ops::Range};
 
 use hotset_plan::{Split, Stream};
+use hotset_topology::os::SECTOR;
 
 use super::{
     Catalog, Reads, Slots,
@@ -129,14 +130,15 @@ impl State {
     pub fn fill_ring(&mut self, catalog: &Catalog) -> bool {
         let before = self.ring.len();
         while self.ring.len() < self.cycle.len() {
+            // Whole sectors, so that the next can be read straight into its place.
+            let bytes = |step| catalog.bytes_in(step, Area::Ring).next_multiple_of(SECTOR);
             let span = |entry: Option<&(usize, usize)>| {
                 let (step, _) = *entry?;
-                self.places[step]
-                    .map(|place| place.offset..place.offset + catalog.bytes_in(step, Area::Ring))
+                self.places[step].map(|place| place.offset..place.offset + bytes(step))
             };
             let (step, capacity) = (self.cycle[0], self.stream.ring_bytes as usize);
             let ends = span(self.ring.front()).zip(span(self.ring.back()));
-            let Some(offset) = ring_gap(ends, catalog.bytes_in(step, Area::Ring), capacity) else {
+            let Some(offset) = ring_gap(ends, bytes(step), capacity) else {
                 break;
             };
             self.load(step, Area::Ring, offset, false);
@@ -189,7 +191,6 @@ impl State {
         let place = self.places[load.unit].as_mut().expect("a queued unit has a place");
         let (unit, (band, next)) = (load.unit, catalog.band(load.unit, place.area, load.cursor));
         self.reads.guessed += u64::from(load.is_guess && load.cursor == Cursor::default());
-
         match next {
             Some(next) => (load.cursor, place.unfinished) = (next, place.unfinished + 1),
             None => drop(self.queue.pop_front()),

@@ -80,7 +80,7 @@ impl Worker<'_, '_> {
     }
 
     /// The residual changes little in a layer, so the next router can already say much of what it
-    /// will. Puts the experts that it names in `chosen`, likeliest first, and returns its step.
+    /// will. Puts the experts that it names in `guesses`, likeliest first, and returns its step.
     fn guess_next_experts(&mut self, index: usize) -> usize {
         let mut later = self.model.steps.iter().enumerate().skip(index + 1);
         let next = self.supply.streamer.and_then(|_| {

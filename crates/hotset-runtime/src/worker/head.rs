@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use hotset_kernels::{Kernels, Layout, Output, TILE_ROWS, Tiles};
+use hotset_kernels::{Kernels, Layout, Output, TILE_ROWS};
 use hotset_plan::HEAD_PANEL;
 
 use super::{Array, Worker, feed_forward::panel_rows, normalize, runs, scratch::SCREEN_BATCH};
@@ -198,7 +198,7 @@ impl Worker<'_, '_> {
         let words = self.encode_hidden(rows.clone());
         let (model, pass, kernels, s) = (self.model, self.pass, self.kernels, &mut *self.s);
         let planes = planes(model).0;
-        let (head, layout, cols) = (&model.plan.head, model.head_layout(), model.spec.width);
+        let (head, layout) = (&model.plan.head, model.head_layout());
         for shard in self.shards.clone() {
             let packed = model.head.get(shard).map(|head| head.part(0));
             let step =
@@ -209,14 +209,12 @@ impl Worker<'_, '_> {
                 if let Some(part) = packed {
                     s.multiplier.run(part, tokens.clone(), inputs, out);
                 } else {
-                    let tiles = &mut s.multiplier.tiles[..layout.matrix_bytes(tokens.len(), cols)];
                     let stored = model.checkpoint.tensor(&head.weight).slice(tokens.clone());
                     if let Err(failure) =
-                        s.multiplier.packer.pack_band(&stored, head.dtype, tiles, |_| ())
+                        s.multiplier.run_on_file((head.dtype, layout), &stored, inputs, out)
                     {
                         s.results.failure = Some(failure);
                     }
-                    kernels.matmul(Tiles::new(layout, cols, tiles).with_lookahead(0), inputs, out);
                 }
                 for (row, products) in
                     s.rows[rows.clone()].iter().zip(s.panel.chunks_exact_mut(planes * stride))

@@ -2,9 +2,9 @@
 
 use std::{io, ops::Range};
 
-use hotset_format::DType;
+use hotset_format::{DType, Result, Tensor};
 use hotset_kernels::{Kernels, Layout, Output, TILE_ROWS, Tiles, prefetch};
-use hotset_plan::Plan;
+use hotset_plan::{HEAD_PANEL, Plan};
 
 use super::runs;
 use crate::{buffer::Buffer, model::Model, packer::Packer, shard::Part};
@@ -13,21 +13,26 @@ pub(super) struct Multiplier {
     kernels: Kernels,
     pub packer: Packer,
     /// Rows that are packed for one use.
-    pub tiles: Buffer<u8>,
+    tiles: Buffer<u8>,
 }
 
 impl Multiplier {
     /// For rows of up to `cols`.
     pub fn new(model: &Model, cols: usize) -> io::Result<Self> {
         let packer = Packer::new(model.kernels, Default::default(), cols);
-        Ok(Self { kernels: model.kernels, packer, tiles: Buffer::new(model.plan.passing_bytes())? })
+        let panel = model.head_layout().matrix_bytes(HEAD_PANEL, model.spec.width);
+        Ok(Self {
+            kernels: model.kernels,
+            packer,
+            tiles: Buffer::new(model.plan.passing_bytes().max(panel))?,
+        })
     }
 
     /// Multiplies `rows` of `part`, which start at a tile, by each of `inputs`.
     #[inline]
     pub fn run(&mut self, part: Part<'_>, rows: Range<usize>, inputs: &[u32], out: Output<'_>) {
         let mut out = out.with_bias(part.bias(rows.start));
-        let Some((dtype, row)) = part.unpacked() else {
+        let Some((dtype, row)) = part.stored_rows() else {
             return self.kernels.matmul(part.tiles(rows), inputs, out);
         };
         // A pass with no output has no rows left after its last mixer.
@@ -40,6 +45,20 @@ impl Multiplier {
                 out,
             );
         }
+    }
+
+    /// Reads a panel of the head from its file, and multiplies it as `dtype`.
+    pub fn run_on_file(
+        &mut self,
+        (dtype, layout): (DType, Layout),
+        rows: &Tensor,
+        inputs: &[u32],
+        out: Output<'_>,
+    ) -> Result<()> {
+        let tiles = &mut self.tiles[..layout.matrix_bytes(rows.rows(), rows.cols())];
+        let outcome = self.packer.pack_band(rows, dtype, tiles, |_| ());
+        self.kernels.matmul(Tiles::new(layout, rows.cols(), tiles).with_lookahead(0), inputs, out);
+        outcome
     }
 
     /// Packs `rows` and multiplies them, so their products have the bits that their own tiles give.

@@ -42,7 +42,7 @@ pub(crate) struct Scratch {
     /// Space for two rows of any width.
     pub(super) lines: [Buffer<f32>; 2],
     pub(super) encoded: Buffer<u32>,
-    /// Some rows of `encoded`, brought together.
+    /// A second place for encoded rows.
     pub(super) gathered: Buffer<u32>,
     pub(super) panel: Buffer<f32>,
     pub(super) queries: [Buffer<f32>; 2],

@@ -23,7 +23,6 @@ const EXTRA_SEEDS: usize = 3;
 impl Worker<'_, '_> {
     pub(super) fn screened_head(&mut self, screen: &Screen, rows: Range<usize>) {
         let most = rows.clone().map(|row| self.wanted(row).0).max().unwrap_or(0);
-
         let offsets = self.bound_logits(screen, rows.clone());
         self.begin(Phase::Exact);
         self.encode_hidden(rows.clone());
@@ -71,7 +70,7 @@ impl Worker<'_, '_> {
             }
             let (shared, output) = (s.seeds[index].threshold(), s.rows[row].output_index());
             let mut chosen = 0;
-            for (number, band) in screen.bands(self.shards.clone()).enumerate() {
+            for (number, band) in screen.bands(self.shards.clone(), vocab).enumerate() {
                 let s = &mut *self.s;
                 // Above minus infinity, which marks the rows that are done.
                 let logit = shared.max(s.results.best[output].threshold());
@@ -81,8 +80,7 @@ impl Worker<'_, '_> {
                 if threshold > f32::MIN && s.peaks[number * rows.len() + index] < threshold {
                     continue;
                 }
-                let bounds =
-                    &s.bounds[index * stride..][band.start.min(vocab)..band.end.min(vocab)];
+                let bounds = &s.bounds[index * stride..][band.clone()];
                 chosen += kernels.all_reaching(
                     bounds,
                     threshold,
@@ -123,7 +121,7 @@ impl Worker<'_, '_> {
             offsets[index] = screen.encode(kernels, hidden, &mut s.lines[0][..width], out);
         }
         for (band, peaks) in
-            screen.bands(self.shards.clone()).zip(s.peaks.chunks_exact_mut(rows.len()))
+            screen.bands(self.shards.clone(), usize::MAX).zip(s.peaks.chunks_exact_mut(rows.len()))
         {
             let out = Output::new(&mut s.bounds[band.start..], stride);
             screen.bound(kernels, band, inputs, (out, peaks));
@@ -145,9 +143,7 @@ impl Worker<'_, '_> {
         let (sequence, seeds) =
             (self.pass.sequences.get(s.rows[row].sequence), &mut s.seeds[index]);
         let penalty = sequence.penalty_at(s.rows[row].position);
-        let bands = || {
-            screen.bands(self.shards.clone()).map(|band| band.start.min(vocab)..band.end.min(vocab))
-        };
+        let bands = || screen.bands(self.shards.clone(), vocab);
         let bounds = &mut s.bounds[index * stride..];
         let peaks = &mut s.peaks[index..];
         if sequence.is_masked() {
