@@ -111,7 +111,8 @@ fn serving(script: &str, arguments: &[String]) -> Result<()> {
 fn test() -> Result<()> {
     setup::build_tools()?;
     setup::lint_tools()?;
-    setup::install(&[setup::MESA])?;
+    // The fuzz targets are only linted, but libFuzzer is built even so.
+    setup::install(&[setup::MESA, setup::CXX])?;
     let python = setup::python_tools()?;
     let module = |line: &str| {
         let mut module = in_workspace(&python);
