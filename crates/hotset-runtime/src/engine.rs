@@ -4,7 +4,7 @@ use std::{borrow::BorrowMut, sync::Arc, time::Duration};
 
 use hotset_format::{Checkpoint, ModelSpec};
 use hotset_kernels::Kernels;
-use hotset_plan::Plan;
+use hotset_plan::{Plan, Sharded};
 
 use crate::{
     Error, MAX_BEST, Phase, Result, Sequence,
@@ -14,10 +14,20 @@ use crate::{
     pool::{Pool, SharedPool},
     ranking::Ranking,
     sequence::Shape,
-    shard::Shard,
+    shard::{Matrices, Shard},
     stream::{Catalog, Streamer},
     worker::{self, Pass, Results, Scratch},
 };
+
+/// How far the packing of the layers has come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Layers {
+    /// The next pass reads them from their files.
+    Deferred,
+    /// The next pass packs them.
+    Due,
+    Ready,
+}
 
 /// A model packed into its workers' arenas.
 pub struct Engine {
@@ -36,6 +46,7 @@ pub struct Engine {
     /// Whether the next token is chosen straight from the file's head, as the first is: that takes
     /// a fraction of the time that finding memory for a screen or a packed head does.
     pub(crate) reads_stored_head: bool,
+    pub(crate) layers: Layers,
     pub(crate) touched: Touched,
     /// Whether the last pass was of [decoding](Sequence::is_decoding) rows.
     pub(crate) is_decoding: bool,
@@ -44,18 +55,38 @@ pub struct Engine {
 impl Engine {
     /// Starts the workers of `plan`, which was made for `checkpoint`, and has each pack its rows.
     pub fn load(checkpoint: Arc<Checkpoint>, plan: Plan, kernels: Kernels) -> Result<Self> {
-        if plan.vram.is_some() {
-            return Err(Error::Invalid("the plan is for a GPU".into()));
-        }
-        Self::start(Model::new(checkpoint, plan, kernels)?)
+        Self::on_cpu(Model::new(checkpoint, plan, kernels)?, Layers::Ready)
     }
 
-    pub(crate) fn start(model: Model) -> Result<Self> {
+    /// The same, but where the layers stay in RAM as they are stored, the first pass reads them from
+    /// their files and the second packs them. Finding memory takes longer than that pass.
+    pub fn load_lazily(checkpoint: Arc<Checkpoint>, plan: Plan, kernels: Kernels) -> Result<Self> {
+        let is_plain = |matrix: &Sharded| {
+            let stored = checkpoint.tensor(&matrix.weight);
+            stored.dtype() == matrix.dtype && stored.sectors().is_some()
+        };
+        let defers = plan.tiers.disk.is_none()
+            && plan.steps.iter().flat_map(|step| step.matrices()).all(is_plain);
+        Self::on_cpu(
+            Model::new(checkpoint, plan, kernels)?,
+            if defers { Layers::Deferred } else { Layers::Ready },
+        )
+    }
+
+    fn on_cpu(model: Model, layers: Layers) -> Result<Self> {
+        if model.plan.vram.is_some() {
+            return Err(Error::Invalid("the plan is for a GPU".into()));
+        }
+        Self::start(model, layers)
+    }
+
+    pub(crate) fn start(model: Model, layers: Layers) -> Result<Self> {
         let (checkpoint, plan, kernels) = (&model.checkpoint, &model.plan, model.kernels);
         let cpus: Vec<_> = plan.workers.iter().map(|worker| worker.cpu).collect();
         let mut engine = Self {
             screened_up_to: plan.screen.map_or(0, |_| MAX_BEST),
             screen_debt: 0.0,
+            layers,
             reads_stored_head: plan.tiers.disk.is_none()
                 && checkpoint.tensor(&plan.head.weight).dtype() == plan.head.dtype,
             touched: Touched::default(),
@@ -71,8 +102,11 @@ impl Engine {
         let model = &engine.model;
         let streamed = model.plan.tiers.disk.as_ref().zip(model.plan.tiers.ram);
         let catalog = streamed.map(|_| Catalog::new(&model.checkpoint, &model.steps, &model.items));
+        let unstreamed =
+            if layers == Layers::Deferred { Matrices::InFile } else { Matrices::Packed };
+        let matrices = catalog.as_ref().map_or(unstreamed, Matrices::Streamed);
         let loaded = engine.on_each_worker(|worker| {
-            Ok((Shard::load(model, &model.items, catalog.as_ref(), worker)?, Scratch::new(model)?))
+            Ok((Shard::load(model, &model.items, matrices, worker)?, Scratch::new(model)?))
         })?;
         if let Some((mut catalog, (disk, ram))) = catalog.zip(streamed) {
             // A GPU is sent tiles.
@@ -144,6 +178,13 @@ impl Engine {
         &mut self,
         sequences: &mut [F],
     ) -> Result<()> {
+        if self.layers == Layers::Due {
+            let model = &self.model;
+            self.model.shards = self.on_each_worker(|worker| {
+                Shard::load(model, &model.items, Matrices::Packed, worker)
+            })?;
+        }
+        self.layers = if self.layers == Layers::Deferred { Layers::Due } else { Layers::Ready };
         let (mut end, mut screened, mut most_wanted) = (0, 0, 0);
         let wants = sequences
             .iter()
@@ -182,7 +223,8 @@ impl Engine {
 
         let outcome = self.run(sequences, screened_up_to);
         self.model.streamer.as_mut().map_or(Ok(()), Streamer::end).and(outcome)?;
-        let failures = self.scratch.iter_mut().filter_map(|scratch| scratch.results.failure.take());
+        let failures =
+            self.scratch.iter_mut().filter_map(|scratch| scratch.multiplier.failure.take());
         if let Some(failure) = failures.last() {
             return Err(failure.into());
         }

@@ -8,6 +8,7 @@ use std::{
 
 use crate::{
     Engine, Error, Hooks, MAX_BEST, Result, Sequence, Settings,
+    engine::Layers,
     generate::Generator,
     logprobs::LogSoftmax,
     pass::{Request, Want},
@@ -257,7 +258,9 @@ impl Engine {
                 self.touched.set_aside = draft_growth(generator, len);
             }
             // A pass that still has the head to prepare says nothing about later ones.
-            start = (self.has_head() && generator.speculator.is_on()).then(Instant::now);
+            start =
+                (self.has_head() && self.layers == Layers::Ready && generator.speculator.is_on())
+                    .then(Instant::now);
         }
         // Rows for different devices take turns, so that each goes where it would go alone.
         let is_waiting = |decodes| {

@@ -42,6 +42,16 @@ impl Item {
     }
 }
 
+/// Where a shard's matrices are.
+#[derive(Clone, Copy)]
+pub(crate) enum Matrices<'a> {
+    Packed,
+    /// Those in the catalog come from a streamer.
+    Streamed(&'a Catalog),
+    /// They are read from their files for each use.
+    InFile,
+}
+
 /// Where an item lies in an arena.
 #[derive(Clone, Debug)]
 struct Place {
@@ -49,6 +59,8 @@ struct Place {
     /// Of a streamed matrix, within the tiles of its unit.
     values: Range<usize>,
     is_streamed: bool,
+    /// The whole matrix, where it has not been packed yet.
+    in_file: Option<Tensor>,
     rows: Range<usize>,
     layout: Layout,
     cols: usize,
@@ -94,6 +106,12 @@ impl<'a> Part<'a> {
         Some((stored.dtype, move |row| stored.sectors.row(all, row)))
     }
 
+    /// The whole matrix, if it is still only in its file.
+    #[inline]
+    pub fn in_file(&self) -> Option<&'a Tensor> {
+        self.place.in_file.as_ref()
+    }
+
     /// Its rows, numbered within the whole matrix.
     pub fn rows(&self) -> Range<usize> {
         self.place.rows.clone()
@@ -134,11 +152,11 @@ impl<'a> Part<'a> {
 
 impl Shard {
     /// Packs `worker`'s rows of `items`. Called on that worker, so that the memory is near it.
-    /// Of the matrices in `streamed`, it keeps only the biases.
+    /// Of `matrices` that are elsewhere, it keeps only the biases.
     pub fn load(
         model: &Model,
         items: &[Item],
-        streamed: Option<&Catalog>,
+        matrices: Matrices<'_>,
         worker: usize,
     ) -> Result<Self> {
         let (checkpoint, mut end) = (&model.checkpoint, 0);
@@ -154,16 +172,23 @@ impl Shard {
                     .bias(&matrix.weight)
                     .map_or(0, |_| rows.len().next_multiple_of(TILE_ROWS));
                 let (bias, cols) = (reserve(4 * biases), matrix.weight.cols);
-                let in_unit =
-                    streamed.and_then(|catalog| catalog.place(index)).map(|(_, offset)| {
-                        let start =
-                            offset + (0..worker).map(|other| matrix.bytes(other)).sum::<usize>();
-                        start..start + matrix.bytes(worker)
-                    });
+                let (in_unit, in_file) = match matrices {
+                    Matrices::Packed => (None, None),
+                    Matrices::Streamed(catalog) => (catalog.place(index), None),
+                    Matrices::InFile => (None, Some(checkpoint.tensor(&matrix.weight).clone())),
+                };
+                let in_unit = in_unit.map(|(_, offset)| {
+                    let start =
+                        offset + (0..worker).map(|other| matrix.bytes(other)).sum::<usize>();
+                    start..start + matrix.bytes(worker)
+                });
                 Place {
                     bias,
                     is_streamed: in_unit.is_some(),
-                    values: in_unit.unwrap_or_else(|| reserve(matrix.bytes(worker))),
+                    values: in_unit.unwrap_or_else(|| {
+                        reserve(if in_file.is_some() { 0 } else { matrix.bytes(worker) })
+                    }),
+                    in_file,
                     rows,
                     layout,
                     cols,
@@ -179,6 +204,7 @@ impl Shard {
                     bias,
                     values,
                     is_streamed: false,
+                    in_file: None,
                     rows: 0..0,
                     layout: Layout::F32,
                     cols: 0,
@@ -196,7 +222,7 @@ impl Shard {
         for (item, place) in items.iter().zip(&mut places) {
             let bias = match item {
                 Item::Matrix(matrix) => {
-                    if !place.is_streamed {
+                    if !place.is_streamed && place.in_file.is_none() {
                         let rows = checkpoint.tensor(&matrix.weight).slice(place.rows.clone());
                         let is_head = matches!(matrix.weight.role, Role::Head | Role::Embedding);
                         let (longest, mut parts) = (&mut place.longest_row, Unpacked::default());

@@ -83,6 +83,35 @@ fn stored_blocks_give_the_same_logits_through_the_ring() {
 }
 
 #[test]
+fn a_first_pass_from_the_file_gives_the_same_logits_or_an_error() {
+    let (folder, tokens) = (tempfile::tempdir().unwrap(), tokens(70, 0));
+    for (index, kind) in KINDS.into_iter().enumerate().filter(|(index, _)| ![3, 6].contains(index))
+    {
+        let (dtype, path) =
+            (DType::WRITABLE[index % 3], folder.path().join(format!("{index}.gguf")));
+        let checkpoint = saved(kind, dtype, &path);
+        let lazy = |threads| {
+            let stored = |weight: &_| checkpoint.tensor(weight).dtype();
+            let plan =
+                Plan::new(checkpoint.spec(), &stored, &Machine::detect(), &options(dtype, threads));
+            Engine::load_lazily(checkpoint.clone(), plan.unwrap(), Kernels::best()).unwrap()
+        };
+        let expected = logits(&mut engine(&checkpoint, dtype, 1), &tokens, 512);
+        for (threads, chunk) in [(1, 1), (2, 512), (3, 7)] {
+            assert!(
+                logits(&mut lazy(threads), &tokens, chunk) == expected,
+                "{kind}, {threads} threads"
+            );
+        }
+        let mut engine = lazy(2);
+        fs::File::options().write(true).open(&path).unwrap().set_len(5000).unwrap();
+        let mut sequence = engine.sequence().unwrap();
+        sequence.push(&tokens).unwrap();
+        assert!(matches!(engine.complete(sequence, Task::Logits(0..1)), Err(Error::Read(_))));
+    }
+}
+
+#[test]
 fn a_batch_shares_each_read_and_only_routed_experts_are_read() {
     let folder = tempfile::tempdir().unwrap();
     let reads = |kind: &str, sequences: usize| {

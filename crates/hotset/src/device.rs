@@ -74,6 +74,9 @@ impl Opened {
         let info = Info::new(&checkpoint, options, (self, ram))?;
         let (plan, kernels) = (info.plan.clone(), options.kernels()?);
         match self {
+            Self::Cpu if options.lazy => {
+                Ok((Engine::load_lazily(checkpoint, plan, kernels)?, info))
+            }
             Self::Cpu => Ok((Engine::load(checkpoint, plan, kernels)?, info)),
             #[cfg(feature = "gpu")]
             Self::Gpu(gpu) => {

@@ -29,6 +29,7 @@ pub struct Options {
     pub(crate) device: Device,
     pub(crate) vram: Option<u64>,
     pub(crate) gpu_only: bool,
+    pub(crate) lazy: bool,
     pub(crate) machine: Option<Machine>,
     isa: Option<Isa>,
     pub(crate) progress: Option<Progress>,
@@ -55,6 +56,13 @@ impl Options {
     /// Whether to pin the workers, as by default. Turn it off where other processes share the cores.
     pub fn pin(mut self, pinned: bool) -> Self {
         self.plan.unpinned = !pinned;
+        self
+    }
+
+    /// Whether the first pass may read the weights straight from their files, and leave their loading
+    /// to the second. The first token then comes sooner, which suits a program that makes one call.
+    pub fn lazy(mut self, lazy: bool) -> Self {
+        self.lazy = lazy;
         self
     }
 

@@ -54,7 +54,7 @@ pub fn run(args: Args, json: bool) -> Result<()> {
         None if io::stdin().is_terminal() => User::Terminal(Box::new(DefaultEditor::new()?)),
         None => User::Lines(Text::stdin()),
     };
-    let session = args.sampling.open(&args.model)?;
+    let session = args.sampling.open(&args.model, matches!(user, User::Once(_)))?;
     if !session.model.tokenizer()?.has_chat_template() {
         bail!(
             "this model has no chat template; use an instruction-tuned model, or `hotset generate`"

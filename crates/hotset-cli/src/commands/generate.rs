@@ -85,7 +85,7 @@ pub struct Session {
 
 impl SamplingArgs {
     /// Loads the model and any draft, unless a setting is out of range, which is a usage error.
-    pub fn open(self, args: &ModelArgs) -> Result<Session> {
+    pub fn open(self, args: &ModelArgs, has_prompt: bool) -> Result<Session> {
         let sampling = Sampling {
             temperature: self.temperature.unwrap_or(0.0),
             top_p: self.top_p.unwrap_or(1.0),
@@ -100,7 +100,9 @@ impl SamplingArgs {
         let grammar = schema
             .map(|text| Grammar::JsonSchema(text.into()))
             .or(self.regex.as_deref().map(|text| Grammar::Regex(text.into())));
-        let model = args.open(args.options().full_head(self.logprobs.is_some()))?;
+        // A draft's budget is what the loaded model leaves.
+        let options = args.options().lazy(has_prompt && self.draft.is_none());
+        let model = args.open(options.full_head(self.logprobs.is_some()))?;
         let draft = self.draft.as_ref().map(|name| args.open_draft(name, &model)).transpose()?;
         Ok(Session { model, draft, grammar, args: self })
     }
@@ -127,7 +129,7 @@ impl Session {
 
 pub fn run(args: Args, json: bool) -> Result<()> {
     let prompt = args.text.read()?.unwrap_or_default();
-    let session = args.sampling.open(&args.model)?;
+    let session = args.sampling.open(&args.model, true)?;
     let usual_tokens =
         (!matches!(session.grammar, Some(Grammar::JsonSchema(_)))).then_some(USUAL_TOKENS);
     let mut stream =
@@ -163,7 +165,7 @@ pub fn show_stream(model: &Model, stream: &mut Stream, json: bool) -> Result<Str
     let (elapsed, tokens, prompt_tokens) =
         (start.elapsed(), stream.tokens(), stream.prompt_tokens());
     let to_first = marks.first().map_or(elapsed, |mark| mark.0);
-    // The head is prepared between the first two pieces, which belongs to loading.
+    // Weights are packed between the first two pieces, which belongs to loading.
     // Guessed and forced tokens come in runs, so a few say nothing of the rate.
     let steady = marks.get(1).filter(|(_, before)| tokens.len() >= before + 12);
     let rate = steady

@@ -11,7 +11,7 @@ use hotset_gpu::{Executor, Gpu, Matrix, Vector, Weights};
 use hotset_kernels::Kernels;
 use hotset_plan::{Plan, Vram};
 
-use crate::{Engine, Error, Result, model::Model, stream::Slots};
+use crate::{Engine, Error, Result, engine::Layers, model::Model, stream::Slots};
 
 pub(crate) struct Device {
     executor: Executor,
@@ -51,7 +51,7 @@ impl Engine {
         }
         let mut model = Model::new(checkpoint, plan, kernels)?;
         let device = Device::load(gpu, &mut model)?;
-        let mut engine = Self::start(model)?;
+        let mut engine = Self::start(model, Layers::Ready)?;
         engine.device = Some(Box::new(device));
         Ok(engine)
     }

@@ -6,7 +6,7 @@ use super::{Basis, Screen, ScreenShard};
 use crate::{
     Engine, Result,
     pass::{Request, Want},
-    shard::{Item, Shard},
+    shard::{Item, Matrices, Shard},
 };
 
 impl Engine {
@@ -25,8 +25,9 @@ impl Engine {
             self.model.screen = Some(Screen::new(&self.model, basis, shards));
         } else if !screened && want != Want::Hidden && self.model.head.is_empty() {
             let head = [Item::Matrix(self.plan().head.clone())];
-            self.model.head =
-                self.on_each_worker(|worker| Shard::load(&self.model, &head, None, worker))?;
+            self.model.head = self.on_each_worker(|worker| {
+                Shard::load(&self.model, &head, Matrices::Packed, worker)
+            })?;
         }
         Ok(())
     }

@@ -210,11 +210,7 @@ impl Worker<'_, '_> {
                     s.multiplier.run(part, tokens.clone(), inputs, out);
                 } else {
                     let stored = model.checkpoint.tensor(&head.weight).slice(tokens.clone());
-                    if let Err(failure) =
-                        s.multiplier.run_on_file((head.dtype, layout), &stored, inputs, out)
-                    {
-                        s.results.failure = Some(failure);
-                    }
+                    s.multiplier.run_on_file((head.dtype, layout), &stored, inputs, out);
                 }
                 for (row, products) in
                     s.rows[rows.clone()].iter().zip(s.panel.chunks_exact_mut(planes * stride))

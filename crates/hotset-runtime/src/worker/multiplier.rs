@@ -2,18 +2,23 @@
 
 use std::{io, ops::Range};
 
-use hotset_format::{DType, Result, Tensor};
+use hotset_format::{DType, Error, Tensor};
 use hotset_kernels::{Kernels, Layout, Output, TILE_ROWS, Tiles, prefetch};
 use hotset_plan::{HEAD_PANEL, Plan};
 
 use super::runs;
 use crate::{buffer::Buffer, model::Model, packer::Packer, shard::Part};
 
-pub(super) struct Multiplier {
+/// Tiles to make from one read of a file: enough to be worth the call, and few enough for L2.
+const FILE_BYTES: usize = 128 << 10;
+
+pub(crate) struct Multiplier {
     kernels: Kernels,
     pub packer: Packer,
     /// Rows that are packed for one use.
     tiles: Buffer<u8>,
+    /// Why some rows could not be read from a file.
+    pub failure: Option<Error>,
 }
 
 impl Multiplier {
@@ -21,22 +26,31 @@ impl Multiplier {
     pub fn new(model: &Model, cols: usize) -> io::Result<Self> {
         let packer = Packer::new(model.kernels, Default::default(), cols);
         let panel = model.head_layout().matrix_bytes(HEAD_PANEL, model.spec.width);
-        Ok(Self {
-            kernels: model.kernels,
-            packer,
-            tiles: Buffer::new(model.plan.passing_bytes().max(panel))?,
-        })
+        let from_file = FILE_BYTES + Layout::F32.tile_bytes(cols);
+        let tiles = Buffer::new(model.plan.passing_bytes().max(panel).max(from_file))?;
+        Ok(Self { kernels: model.kernels, packer, tiles, failure: None })
     }
 
     /// Multiplies `rows` of `part`, which start at a tile, by each of `inputs`.
     #[inline]
     pub fn run(&mut self, part: Part<'_>, rows: Range<usize>, inputs: &[u32], out: Output<'_>) {
+        // A pass with no output has no tokens left after its last mixer.
+        if inputs.is_empty() {
+            return;
+        }
         let mut out = out.with_bias(part.bias(rows.start));
+        if let Some(matrix) = part.in_file() {
+            let step = FILE_BYTES.div_ceil(part.layout().tile_bytes(part.cols())) * TILE_ROWS;
+            for own in runs(rows.clone(), step) {
+                let out = out.after(own.start - rows.start);
+                self.run_on_file((matrix.dtype(), part.layout()), &matrix.slice(own), inputs, out);
+            }
+            return;
+        }
         let Some((dtype, row)) = part.stored_rows() else {
             return self.kernels.matmul(part.tiles(rows), inputs, out);
         };
-        // A pass with no output has no rows left after its last mixer.
-        for own in runs(rows.clone(), Plan::PASSING_ROWS).filter(|_| !inputs.is_empty()) {
+        for own in runs(rows.clone(), Plan::PASSING_ROWS) {
             let out = out.after(own.start - rows.start);
             self.run_on_rows(
                 (dtype, part.layout(), part.cols()),
@@ -47,18 +61,18 @@ impl Multiplier {
         }
     }
 
-    /// Reads a panel of the head from its file, and multiplies it as `dtype`.
+    /// Reads up to a panel of `rows` from their file, and multiplies them as `dtype`.
     pub fn run_on_file(
         &mut self,
         (dtype, layout): (DType, Layout),
         rows: &Tensor,
         inputs: &[u32],
         out: Output<'_>,
-    ) -> Result<()> {
+    ) {
         let tiles = &mut self.tiles[..layout.matrix_bytes(rows.rows(), rows.cols())];
-        let outcome = self.packer.pack_band(rows, dtype, tiles, |_| ());
+        let failure = self.packer.pack_band(rows, dtype, tiles, |_| ()).err();
+        self.failure = self.failure.take().or(failure);
         self.kernels.matmul(Tiles::new(layout, rows.cols(), tiles).with_lookahead(0), inputs, out);
-        outcome
     }
 
     /// Packs `rows` and multiplies them, so their products have the bits that their own tiles give.

@@ -24,8 +24,6 @@ pub(crate) struct Results {
     pub next_logits: Vec<f32>,
     pub hidden: Buffer<f32>,
     pub all_finite: bool,
-    /// Why the rows of the head could not be read.
-    pub failure: Option<hotset_format::Error>,
     /// How many rows of the head the screen failed to rule out in the last pass.
     pub exact_rows: usize,
 }
@@ -39,7 +37,7 @@ impl Results {
             next_logits: vec![0.0; MAX_ROWS],
             hidden: Buffer::new(MAX_ROWS * spec.width)?,
             all_finite: true,
-            failure: None,
+
             exact_rows: 0,
         })
     }

@@ -55,7 +55,7 @@ pub(crate) struct Scratch {
     /// Tokens whose exact logits are about to be computed.
     pub(super) chosen: Buffer<u32>,
     pub(super) stored_row: Vec<u8>,
-    pub(super) multiplier: Multiplier,
+    pub multiplier: Multiplier,
     /// A screen's upper bounds on the logits.
     pub(super) bounds: Buffer<f32>,
     /// The largest of those in each band.
